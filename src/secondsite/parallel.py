@@ -24,10 +24,13 @@ P = ParamSpec("P")
 
 
 class Kernel(Generic[P, B]):
-    """A loop that Numba compiles, or loads from its cache on disk, when it is first called."""
+    """A loop that Numba compiles, or loads from its cache on disk, when it is first called.
 
-    def __init__(self, function: Callable[P, B]) -> None:
-        self.uncompiled = function
+    `options` are further arguments of Numba's `njit`.
+    """
+
+    def __init__(self, function: Callable[P, B], **options: Any) -> None:
+        self.uncompiled, self._options = function, options
         self._compiled: Any = None
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> B:
@@ -41,8 +44,8 @@ class Kernel(Generic[P, B]):
     def _wrap(self) -> Any:
         with _importing_numba:
             if self._compiled is None:
-                # There is no fast-math, so that scores which tie do so on every machine.
-                self._compiled = compiled(self.uncompiled)
+                # By default there is no fast-math, so that scores which tie do so on every machine.
+                self._compiled = compiled(self.uncompiled, **self._options)
         return self._compiled
 
 

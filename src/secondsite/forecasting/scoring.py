@@ -22,6 +22,7 @@ from secondsite.learners.twin.paths import (
     forecast_pairs,
     interval,
     observed_future,
+    paths_for,
     run_paths,
     sampled_origins,
     shared_draws,
@@ -221,7 +222,8 @@ def horizon_errors(twin: TwinModel, stays: Stays, resamples: int) -> list[Horizo
     steps, at = max(HORIZONS), np.array(HORIZONS) - 1
     if not len(rows):
         return []
-    draws, plan = shared_draws(network, steps, PATHS, 0), usual_care(network, steps)
+    count = paths_for(steps, PATHS)
+    draws, plan = shared_draws(network, steps, count, 0), usual_care(network, steps)
     measured = network.measurements
     vitals = [index for index, variable in enumerate(measured) if variable.vital]
 
@@ -245,7 +247,7 @@ def horizon_errors(twin: TwinModel, stays: Stays, resamples: int) -> list[Horizo
         risks = twin.calibrated(paths.logits).sigmoid().mean(-1), twin.calibrated(logits).sigmoid()
         return values.cpu().numpy()[:, at][..., vitals], torch.stack(risks).cpu().numpy()[:, at]
 
-    chunks = each_chunk(work, network, stays, rows, PATHS, "Scoring forecasts")
+    chunks = each_chunk(work, network, stays, rows, count, "Scoring forecasts")
     values, risks = (np.concatenate(part, 2, dtype=float) for part in zip(*chunks, strict=True))
     names, limit = [measured[index].name for index in vitals], stays.limits.min_cell_count
     patient = _patient_of_stay(stays)[stays.stay_of_row[rows]]

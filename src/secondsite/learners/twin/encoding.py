@@ -16,7 +16,7 @@ from secondsite.sites.records.levels import category_numbers
 CHANNELS = 4  # for each variable: its last value, whether it is fresh, how recent, its last change
 RECENCY_STEPS = 12.0  # a value's recency falls to one half after this many steps
 DECAYS = (0.5, 0.85, 0.98)  # the share of its past that each running mean keeps at a step
-_MAX_EXPONENT = math.asinh(MAX_SPREADS / LINEAR_RANGE)
+MAX_EXPONENT = math.asinh(MAX_SPREADS / LINEAR_RANGE)
 
 
 @dataclass(frozen=True)
@@ -198,7 +198,7 @@ class _Compress(torch.autograd.Function):
 
 def expand(scaled: Tensor) -> Tensor:
     """Undo `compress`."""
-    grown = (scaled / LINEAR_RANGE).clamp(-_MAX_EXPONENT, _MAX_EXPONENT).exp()
+    grown = (scaled / LINEAR_RANGE).clamp(-MAX_EXPONENT, MAX_EXPONENT).exp()
     return (grown - grown.reciprocal()) * (LINEAR_RANGE / 2)
 
 

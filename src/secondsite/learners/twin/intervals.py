@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 
 from secondsite.arguments import PATHS
 from secondsite.learners.calibration import MIN_TUNE_PATIENTS
@@ -15,6 +16,7 @@ from secondsite.learners.twin.paths import (
     each_chunk,
     forecast_pairs,
     observed_future,
+    paths_for,
     run_paths,
     sampled_origins,
     shared_draws,
@@ -68,7 +70,8 @@ def calibrate_intervals(twin: TwinPredictor, stays: Stays, trained: Stays | None
         return
     patient = patient_numbers(stays)[stays.stay_of_row]
     noise, first, rows = _first_steps(twin, stays)
-    _correlate(network, noise, patient[rows], limit)
+    with threadpool_limits(1):  # more threads spend longer waiting than these small products take
+        _correlate(network, noise, patient[rows], limit)
     if network.by_visit:
         by_step, logs = _errors_by_gap(network, stays, widening), band_logs()
     else:
@@ -136,11 +139,11 @@ def _errors(network: TwinNetwork, stays: Stays, rows: np.ndarray, steps: int) ->
 
     They are NaN where nothing was measured.
     """
-    count = PAIR_PATHS if network.rereads else PATHS
+    count = PAIR_PATHS if network.rereads else paths_for(steps, PATHS)
     draws, plan = shared_draws(network, steps, count, 0), usual_care(network, steps)
 
     def work(origins: Origins) -> np.ndarray:
-        paths = run_paths(network, origins, plan, draws)
+        paths = run_paths(network, origins, plan, draws, risk=False)
         future = observed_future(network, stays, rows[origins.index], steps)
         errors = (future.standard - paths.mean) / paths.width
         return torch.where(future.measured, errors, torch.nan).cpu().numpy()

@@ -5,6 +5,7 @@ the static ensemble, the features of the time between two visits, and the predic
 import math
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,6 +35,55 @@ class Blocks(nn.Module):
             return x.new_zeros(*x.shape[:-1], 0)
         weight = self.weight.view(self.bias.numel(), x.shape[-1])
         return nn.functional.linear(x, weight, self.bias.flatten())
+
+
+def gru_memory(gru: nn.GRU, inputs: Tensor) -> Tensor:
+    """Return the GRU's memory after each of the steps `inputs` (T, B, ·)."""
+    if not (inputs.is_cpu and inputs.requires_grad):
+        return gru(inputs)[0]
+    from_inputs, from_memory, input_bias, memory_bias = gru.parameters()
+    driven = nn.functional.linear(inputs, from_inputs, input_bias)
+    return _Recurrence.apply(driven, from_memory, memory_bias)
+
+
+class _Recurrence(torch.autograd.Function):
+    """A GRU's loop over time with its own derivative, which is faster than torch's on a CPU.
+
+    Autograd would record a dozen small operations at each step. Here all that does not depend on
+    the later steps' gradient is computed for every step at once.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, driven: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        size, turned = weight.shape[1], weight.T.contiguous()
+        memory = driven.new_zeros(len(driven) + 1, driven.shape[1], size)
+        gates, new = driven[..., : 2 * size] + bias[: 2 * size], torch.empty_like(memory[1:])
+        recalled = bias[2 * size :].expand_as(new).clone()
+        (reset, kept), (to_gates, to_new) = gates.chunk(2, -1), turned.split(2 * size, 1)
+        before = memory[0]
+        each = gates, reset, kept, recalled, driven[..., 2 * size :], new, memory[1:]
+        for both, r, z, hidden, x, n, after in zip(*each, strict=True):
+            both.addmm_(before, to_gates).sigmoid_()
+            torch.addcmul(x, r, hidden.addmm_(before, to_new), out=n).tanh_()
+            before = torch.lerp(n, before, z, out=after)
+        ctx.save_for_backward(reset, kept, recalled, new, memory, weight)
+        return memory[1:]
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, ...]:
+        reset, kept, recalled, new, memory, weight = ctx.saved_tensors
+        before, of_new = memory[:-1], (1 - kept) * (1 - new * new)
+        of_recalled, of_kept = of_new * reset, (memory[1:] - new) * (1 - kept)
+        slopes = torch.stack([of_recalled * recalled * (1 - reset), of_kept, of_recalled], dim=2)
+        total = torch.cat([torch.zeros_like(outer[:1]), outer])
+        each = slopes, slopes.flatten(2), kept, total[1:], total[1:, :, None], total[:-1]
+        for slope, flat, z, later, spread, earlier in reversed(list(zip(*each, strict=True))):
+            slope.mul_(spread)
+            earlier.addcmul_(later, z).addmm_(flat, weight)
+        hidden = slopes.flatten(2).flatten(0, 1)
+        of_weight, of_bias = hidden.T @ before.flatten(0, 1), hidden.sum(0)
+        slopes[:, :, 2] = of_new * total[1:]
+        return slopes.flatten(2), of_weight, of_bias
 
 
 KNOTS = (-4.0, -2.0, -1.0, 0.0, 1.0, 2.0, 4.0)  # in scaled units
@@ -162,6 +212,7 @@ class Values:
     mean: Tensor
     stretch: Tensor  # larger where the last value is extreme; 0 for a variable that is not forecast
     sd: Tensor
+    known_width: Tensor | None = None  # if it was computed with the rest
 
     def value(self, z: Tensor) -> Tensor:
         """Return the value that the standard normal draw z gives."""
@@ -178,7 +229,7 @@ class Values:
     @property
     def width(self) -> Tensor:
         """The distance from the mean to the value at z = 1, about one standard deviation."""
-        return self.stretch * expand(self.sd)
+        return self.stretch * expand(self.sd) if self.known_width is None else self.known_width
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from secondsite.learners.twin.layers import (
     ensemble_inputs,
     gap_features,
     gap_ratio,
+    gru_memory,
 )
 from secondsite.learners.twin.modules import (
     Factories,
@@ -121,7 +122,7 @@ class TwinNetwork(nn.Module):
         """Whether its steps are visits, and not those of a regular grid."""
         return self.settings.usual_gap > 0
 
-    def _between(self, doses: Tensor, hours: Tensor | None) -> Tensor:
+    def between(self, doses: Tensor, hours: Tensor | None) -> Tensor:
         """Return what lies between two steps: any gap's features, and then the doses."""
         if not self.by_visit:
             return doses
@@ -139,7 +140,7 @@ class TwinNetwork(nn.Module):
             self._build_user_module("encoder", UserEncoder, CHANNELS * measured, state)
         else:
             first = Blocks((width,), (CHANNELS, measured))
-            self.encoder = nn.Sequential(first, nn.ReLU(), nn.Linear(width, state), nn.Tanh())
+            self.encoder = nn.Sequential(first, nn.ReLU(True), nn.Linear(width, state), nn.Tanh())
         if "transition" in self.factories:
             self._build_user_module("transition", UserTransition, state + between, memory)
         else:
@@ -147,7 +148,7 @@ class TwinNetwork(nn.Module):
         self.transition = nn.Linear(memory + between, 2 * state)
         self.decoder = nn.Sequential(
             nn.Linear(state + memory + between, self.settings.decoding),
-            nn.ReLU(),
+            nn.ReLU(True),
             Blocks((DECODED, measured), (self.settings.decoding,), gain=0.1),
         )
         # The direct effects of this step's doses, and of the previous step's, on each variable.
@@ -231,10 +232,10 @@ class TwinNetwork(nn.Module):
         """Return the twin's state at each of T steps of B stays. `hours` (T, B) follow each."""
         state = self.encoder(inputs.stacked())
         since = None if hours is None else torch.cat([hours[:1] * torch.nan, hours[:-1]])
-        driven = torch.cat([state, self._between(inputs.doses, since)], dim=-1)
+        driven = torch.cat([state, self.between(inputs.doses, since)], dim=-1)
         if self.transition_module:
             return TwinState(inputs, state, *self.transition_module.whole_stays(driven))
-        return TwinState(inputs, state, self.gru(driven)[0])
+        return TwinState(inputs, state, gru_memory(self.gru, driven))
 
     def inputs(self, values: Tensor) -> Inputs:
         """Return the network's inputs for raw values (T, B, V)."""
@@ -256,7 +257,7 @@ class TwinNetwork(nn.Module):
         """Return the next step's state, once `doses` were given and the `seen` values taken."""
         inputs = self.scaling.following(twin_state.inputs, doses, scaled, seen)
         state = self.encoder(inputs.stacked())
-        driven, before = torch.cat([state, self._between(doses, hours)], dim=-1), twin_state.memory
+        driven, before = torch.cat([state, self.between(doses, hours)], dim=-1), twin_state.memory
         if self.transition_module and twin_state.past:
             return TwinState(inputs, state, *self.transition_module.step(twin_state.past, driven))
         memory = torch.gru_cell(
@@ -294,27 +295,35 @@ class TwinNetwork(nn.Module):
         self, twin_state: TwinState, doses: Tensor, hours: Tensor | None = None
     ) -> Gaussian:
         """Return the distribution of the encoder's state at the next step."""
-        driven = torch.cat([twin_state.memory, self._between(doses, hours)], dim=-1)
+        driven = torch.cat([twin_state.memory, self.between(doses, hours)], dim=-1)
         mean, raw = self.transition(driven).chunk(2, dim=-1)
         return Gaussian(mean, bounded_log_sd(raw))
+
+    def decoded(self, twin_state: TwinState, doses: Tensor, hours: Tensor | None) -> Tensor:
+        """Return the decoder's outputs (..., DECODED · M), with what the doses and the gap add."""
+        decoded = self.decoder(_state_and_memory(twin_state, self.between(doses, hours)))
+        if self.by_visit:
+            decoded = decoded + self.regression.flatten()
+        elif not len(self.scaling.given):
+            return decoded
+        shift, raw, *pulls = decoded.chunk(DECODED, dim=-1)
+        if len(self.scaling.given):  # on an Apple GPU, a product of empty matrices can be garbage
+            recent = torch.cat([doses, twin_state.inputs.doses], dim=-1)
+            shift = shift + recent @ self.effects.flatten(0, 1)
+        if self.by_visit:  # a trend and a treatment act for as long as the gap lasts
+            ratio = gap_ratio(hours, self.settings.usual_gap, doses)
+            shift = shift * ratio
+            raw = raw + (WIDENING + self.widening) * gap_features(ratio)[..., :1]
+        return torch.cat([shift, raw, *pulls], dim=-1)
 
     def next_values(
         self, twin_state: TwinState, doses: Tensor, hours: Tensor | None = None
     ) -> Values:
         """Return the distribution of each variable at the next step, if it were measured."""
         scaling, inputs = self.scaling, twin_state.inputs
-        decoded = self.decoder(_state_and_memory(twin_state, self._between(doses, hours)))
-        if self.by_visit:
-            decoded = decoded + self.regression.flatten()
-        shift, raw, pull, *pulls = decoded.chunk(DECODED, dim=-1)
+        shift, raw, pull, *pulls = self.decoded(twin_state, doses, hours).chunk(DECODED, dim=-1)
         last, ever = inputs.last, inputs.recency.sign()
         unit = 1 + ever * (scaling.drift - 1)  # wider if there is no earlier value to start from
-        if len(scaling.given):  # on an Apple GPU, a product of empty matrices can be garbage
-            shift = shift + torch.cat([doses, inputs.doses], dim=-1) @ self.effects.flatten(0, 1)
-        if self.by_visit:  # a trend and a treatment act for as long as the gap lasts
-            ratio = gap_ratio(hours, self.settings.usual_gap, doses)
-            shift = shift * ratio
-            raw = raw + (WIDENING + self.widening) * gap_features(ratio)[..., :1]
         step = unit * (shift + pull * last)
         gaps = inputs.sums / inputs.counts.clamp(min=1) - last.unsqueeze(-2)
         for weight, gap in zip(pulls, gaps.unbind(-2), strict=True):

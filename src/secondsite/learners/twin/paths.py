@@ -26,6 +26,7 @@ from secondsite.learners.twin.batches import (
     load_batch,
     pack,
 )
+from secondsite.learners.twin.compiled import CompiledSteps
 from secondsite.learners.twin.encoding import compress, expand
 from secondsite.learners.twin.layers import (
     MOST_SIMULATED_VISITS,
@@ -92,6 +93,12 @@ def shared_draws(network: TwinNetwork, steps: int, paths: int, seed: int) -> Pat
     return PathNoise(*(torch.from_numpy(np.array(a)[:, None]).to(network.bounds) for a in arrays))
 
 
+def paths_for(steps: int, most: int) -> int:
+    """Return how many paths give a good mean and width so far ahead. A pair for each step would be
+    just enough for `shared_draws` to make the steps uncorrelated."""
+    return min(4 * steps, most)
+
+
 def _stratified(count: int, columns: int, rng: np.random.Generator) -> np.ndarray:
     """Return uniform draws, with one in each of `count` equal parts of (0, 1) in every column."""
     ranks = rng.random((count, columns)).argsort(0)
@@ -124,6 +131,35 @@ class PathStep:
     values: Tensor  # the standard values, whether or not they were measured
     twin_state: TwinState
     logit_shift: Tensor | float  # (O, P) the correction of the risk's logit
+    logit: Tensor | None  # (O, P) the risk's logit with that correction, if it was asked for
+
+
+@dataclass
+class TorchSteps:
+    """One run of paths from `twin_state` (O, P, ·), within `limits` (2, O, 1, M)."""
+
+    network: TwinNetwork
+    twin_state: TwinState
+    limits: Tensor
+
+    def next_values(self, doses: Tensor, hours: Tensor | None) -> Values:
+        return self.network.next_values(self.twin_state, doses, hours)
+
+    def advance(
+        self, doses: Tensor, hours: Tensor | None, expected: Values, z: Tensor, u: Tensor
+    ) -> Tensor:
+        """Return the values that the normal draws `z` give, and go on to the next state with those
+        of them that the uniform draws `u` choose to measure."""
+        network, before, dynamic = self.network, self.twin_state, self.network.scaling.dynamic
+        values = expected.value(z).clamp(*self.limits)
+        with torch.no_grad():
+            measured = u < network.usual_measuring(before).sigmoid()
+        seen = (measured & dynamic) | ((before.inputs.fresh > 0) & ~dynamic)
+        self.twin_state = network.advance(before, doses, compress(values), seen, hours)
+        return values
+
+    def logit(self) -> Tensor:
+        return self.network.logit(self.twin_state)
 
 
 def roll(
@@ -133,6 +169,8 @@ def roll(
     draws: PathNoise,
     hours: Tensor | None = None,
     recorded: Tensor | None = None,
+    *,
+    risk: bool = False,
 ) -> Iterator[PathStep]:
     """Yield each step of the paths that start from the states `origin` (O, ·).
 
@@ -146,16 +184,19 @@ def roll(
     scaling, paths = network.scaling, draws.values.shape[2]
     low, high = scaling.standard(scaling.range)
     start = expand(origin.inputs.last.detach())[:, None] + len(plan) * scaling.tick
-    low, high = torch.minimum(low, start) - RANGE_MARGIN, torch.maximum(high, start) + RANGE_MARGIN
-    twin_state = origin.map(lambda t: t[:, None].expand(-1, paths, *t.shape[1:]))
+    margin = RANGE_MARGIN if draws.known is None else math.inf  # a record may leave the range
+    limits = torch.stack([torch.minimum(low, start) - margin, torch.maximum(high, start) + margin])
+    first = origin.map(lambda t: t[:, None].expand(-1, paths, *t.shape[1:]))
+    kind = CompiledSteps if CompiledSteps.can_run(network) else TorchSteps
+    steps = kind(network, first, limits)
     for at, planned in enumerate(plan[:, :, None]):
-        with torch.no_grad():
-            care = network.usual_doses(twin_state)
-            usual = care.doses(draws.treating[at], draws.dosing[at])
-            measured = draws.measuring[at] < network.usual_measuring(twin_state).sigmoid()
+        if at == 0 or len(scaling.given):
+            with torch.no_grad():
+                care = network.usual_doses(steps.twin_state)
+                usual = care.doses(draws.treating[at], draws.dosing[at])
         doses = torch.where(planned.isnan(), usual, planned)
         gap = None if hours is None else hours[at, :, None]
-        expected = network.next_values(twin_state, doses, gap)
+        expected = steps.next_values(doses, gap)
         logit_shift: Tensor | float = 0.0
         if draws.correction is not None:
             unplanned = expected_doses(care) if draws.known is None else usual
@@ -167,12 +208,9 @@ def roll(
             )
             expected = replace(expected, mean=expected.mean + expected.width * shift[..., :-1])
             logit_shift = shift[..., -1]
-        values = expected.value(draws.values[at])
-        if draws.known is None:  # a real record may leave the range, so it is not clipped
-            values = values.clamp(low, high)
-        seen = (measured & scaling.dynamic) | ((twin_state.inputs.fresh > 0) & ~scaling.dynamic)
-        twin_state = network.advance(twin_state, doses, compress(values), seen, gap)
-        yield PathStep(care, doses, expected, values, twin_state, logit_shift)
+        values = steps.advance(doses, gap, expected, draws.values[at], draws.measuring[at])
+        logit = steps.logit() + logit_shift if risk else None
+        yield PathStep(care, doses, expected, values, steps.twin_state, logit_shift, logit)
 
 
 def expected_doses(care: Care) -> Tensor:
@@ -194,7 +232,7 @@ def usual_care(network: TwinNetwork, steps: int) -> Tensor:
     return network.bounds.new_full((steps, 1, len(network.scaling.given)), torch.nan)
 
 
-CPU_PATHS, GPU_PATHS = 2048, 2**16  # paths in one chunk; a CPU's chunk must fit in its cache
+CPU_PATHS, GPU_PATHS = 4096, 2**16  # paths in one chunk; a CPU's chunk must fit in its cache
 FULL_SAMPLE_STAYS = 1000  # a smaller site gives a smaller sample of origins
 
 R = TypeVar("R")
@@ -318,10 +356,15 @@ def run_paths(
     plan: Tensor,
     draws: PathNoise,
     hours: Tensor | None = None,
+    *,
+    risk: bool = True,
 ) -> Paths:
-    """Simulate the paths under a plan (H, O or 1, A) of scaled doses, with NaN for usual care."""
+    """Simulate the paths under a plan (H, O or 1, A) of scaled doses, with NaN for usual care.
+
+    Without `risk`, they take less time and have no logits.
+    """
     steps, filled = [], as_recorded(plan, origins.doses)
-    followed = roll(network, origins.twin_state, filled, draws, hours, origins.doses)
+    followed = roll(network, origins.twin_state, filled, draws, hours, origins.doses, risk=risk)
     for at, (planned, step) in enumerate(zip(plan, followed, strict=True)):
         # This step's noise is averaged out by formula, so that fewer paths are needed.
         means, width = step.expected.mean, step.expected.width
@@ -329,9 +372,11 @@ def run_paths(
             means = torch.where(draws.known[at], step.values, means)
             width = width * ~draws.known[at]
         mean = means.mean(1)
-        variance = ((means - mean[:, None]).square() + width.square()).mean(1)
-        chance = torch.where(planned.isnan(), 1, step.care.chance(step.doses).mean(1))
-        logits = network.logit(step.twin_state) + step.logit_shift
+        variance = (means - mean[:, None]).square_().addcmul_(width, width).mean(1)
+        chance = torch.ones_like(origins.doses)
+        if not planned.isnan().all():
+            chance = torch.where(planned.isnan(), 1, step.care.chance(step.doses).mean(1))
+        logits = mean[:, :0] if step.logit is None else step.logit
         steps.append((step.values, mean, variance.sqrt(), logits, step.doses, chance))
     return Paths(*map(torch.stack, zip(*steps, strict=True)))
 
@@ -522,7 +567,8 @@ def forecast_pairs(
             index, state = chunk.index[places], chunk.twin_state.map(itemgetter(places))
             ahead, last = torch.from_numpy(hours[index][None]).to(state.memory), state.inputs.last
             origins, plan = Origins(index, state, chunk.doses[places]), usual_care(network, count)
-            paths = run_paths(network, origins, plan, draws, (ahead / count).expand(count, -1))
+            gaps = (ahead / count).expand(count, -1)
+            paths = run_paths(network, origins, plan, draws, gaps, risk=False)
             mean, width = paths.mean[-1:], paths.width[-1:]
             visit = observed_future(network, stays, targets[index] - 1, 1)
             truth = torch.where(visit.measured & scaling.dynamic, visit.standard, torch.nan)
