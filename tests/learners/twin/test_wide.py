@@ -15,7 +15,7 @@ from secondsite.learners.variables import Variable
 
 @pytest.mark.parametrize(
     ("variables", "training", "predicting", "origins"),
-    [(2, 256, 800, 20), (128, 256, 800, 20), (512, 256, 800, 5), (2000, 64, 520, 1)],
+    [(2, 256, 800, 40), (128, 256, 800, 40), (512, 256, 800, 10), (2000, 64, 520, 2)],
 )
 def test_batches_shrink_only_for_many_variables(variables, training, predicting, origins):
     stays = make_stays(*np.zeros((100, 8, 1)), variables=["0"])
