@@ -19,6 +19,8 @@ from secondsite.sites.site import SIMULATED_ID
 
 SIDE = 128
 RADIUS = 60
+_DISTANCE = np.hypot(*(np.indices((SIDE, SIDE)) - SIDE / 2)) / RADIUS
+_LIGHT = ((1 - 0.35 * _DISTANCE**2) * (_DISTANCE < 1))[..., None].repeat(3, axis=2)
 
 HORIZON_YEARS = 2  # the label of a visit is whether sight is lost within this time
 TREATED_PACE = 0.35  # injections leave this share of the pace of thickening and of bleeding
@@ -82,10 +84,8 @@ def draw_fundus(
         marker.circle(spot, radius, 255)
     for *place, size in haemorrhages:
         pen.circle(place, size, _shade(colour * (0.6, 0.3, 0.3)))
-    distance = np.hypot(*(np.indices(picture.size) - SIDE / 2)) / RADIUS
-    light = ((1 - 0.35 * distance**2) * (distance < 1))[..., None]
     blurred = np.asarray(picture.filter(ImageFilter.GaussianBlur(camera.blur)))
-    pixels = (blurred + shot.normal(0, 2, blurred.shape)) * light
+    pixels = (blurred + shot.normal(0, 2, blurred.shape)) * _LIGHT
     return [Image.fromarray(pixels.clip(0, 255).astype(np.uint8)), mask]
 
 

@@ -6,6 +6,7 @@ user's process may import torch at any time, so it never imports LightGBM.
 
 import math
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
@@ -58,10 +59,17 @@ def _pool(count: int) -> ProcessPoolExecutor:
     return ProcessPoolExecutor(
         count,
         timeout=IDLE_SECONDS,
-        initializer=end_with_parent,
+        initializer=_start,
         initargs=(os.getpid(),),
         env={"OMP_NUM_THREADS": "1"},
     )
+
+
+def _start(parent: int) -> None:
+    """Prepare a process, in which LightGBM would spend a second on imports that it never needs."""
+    end_with_parent(parent)
+    for name in ("sklearn", "pandas", "pyarrow"):
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
 
 
 def _grow(job: Growing) -> Forest:
