@@ -1,6 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# The tests start many processes, which would each compile the source again without bytecode. With
+# one worker on each core, more threads only wait, and glibc need not hand back memory after each batch.
+unexport PYTHONDONTWRITEBYTECODE
+pytest quick: export POLARS_MAX_THREADS := 1
+pytest quick: export MALLOC_MMAP_THRESHOLD_ := 33554432
+pytest quick: export MALLOC_TRIM_THRESHOLD_ := 268435456
+
 .PHONY: demo quick test lint pytest
 
 demo: .venv/installed

@@ -23,6 +23,7 @@ from secondsite.learners.card import Card
 from secondsite.learners.fit import calibrate
 from secondsite.learners.images.token_pruning import embed
 from secondsite.learners.options import TwinOptions
+from secondsite.learners.trees import lightgbm_process
 from secondsite.learners.twin.model import TwinModel
 from secondsite.sites.site import SiteFragment
 
@@ -32,6 +33,7 @@ torch.set_num_threads(1)
 os.environ |= QUIET  # before any test imports Flower
 # Each worker, with the commands that it starts, has one core, on which more threads only spin.
 os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+lightgbm_process.IDLE_SECONDS = 3600  # or its processes start again for most tests of trees
 
 
 SLOW_FIXTURES = {"browser", "real_data", "skilled"}
@@ -170,7 +172,8 @@ def trained(hospitals, shared):
     north, south, east = hospitals
 
     def train(folder):
-        return secondsite.train_twin([north, south], folder, external=east, epochs=4)
+        with shortcuts.rough_fisher():
+            return secondsite.train_twin([north, south], folder, external=east, epochs=4)
 
     return shared("trained", train)
 

@@ -3,16 +3,18 @@
 None applies unless a test asks for it, through the fixture of the same name.
 """
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
 from secondsite.forecasting import scoring
-from secondsite.learners.twin import batches, intervals
+from secondsite.learners.twin import batches, fit, intervals
+from secondsite.parallel import end_with_parent
 from secondsite.report import canvas
 from secondsite.training import fisher, loop
 
-FISHER_PASSES, PATHS = 4, 4
+FISHER_PASSES, PATHS, ENSEMBLE_BATCHES = 4, 4, 4
+_IN_FORCE = []  # a shortcut ends once nothing refers to it
 
 
 @contextmanager
@@ -53,4 +55,18 @@ def large_batches():
     """Give a small site a few full batches, where it does not matter how much a twin learns."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(batches, "MIN_BATCHES", 1)
+        patch.setattr(fit, "MIN_BATCHES", ENSEMBLE_BATCHES)
         yield
+
+
+def every_shortcut():
+    stack = ExitStack()
+    for shortcut in (undrawn, rough_fisher, few_paths, large_batches):
+        stack.enter_context(shortcut())
+    return stack
+
+
+def start_quick_worker(parent):
+    """Stand in for `jobs.end_with_parent`, so that a study's workers take every shortcut too."""
+    end_with_parent(parent)
+    _IN_FORCE.append(every_shortcut())

@@ -5,11 +5,13 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
+import shortcuts
 from builders import cohort, first_stays, records, unhidden, write
 
 import secondsite
 from secondsite import InputError
 from secondsite.commands import study as study_run
+from secondsite.experiments import jobs
 from secondsite.experiments.settings import BUILT_IN, Scenario, read_study, variant_of
 from secondsite.report.page import Cell, ReportTable
 from secondsite.report.study import latex, markdown
@@ -88,6 +90,7 @@ def test_each_built_in_variant_is_what_train_would_give(folder, tmp_path, trials
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("rough_fisher", "large_batches", "few_paths")
 def test_an_interrupted_study_resumes_and_ends_as_one_on_two_cores(
     folder, tmp_path, trials, monkeypatch
 ):
@@ -126,6 +129,7 @@ def test_an_interrupted_study_resumes_and_ends_as_one_on_two_cores(
     assert len(trials) == 6
 
     monkeypatch.undo()
+    monkeypatch.setattr(jobs, "end_with_parent", shortcuts.start_quick_worker)
     assert study(folder, None, cores=2, **options).findings.equals(resumed.findings)
 
 

@@ -4,7 +4,6 @@ import copy
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -25,17 +24,6 @@ TINY = {"backbone": "test_vit", "weights": "random", "size": 32}
 # The site of each run in which the processes compute different things: a twin with dropout, and a
 # ResNet with batch statistics.
 RANDOM_RUNS = {"default": "north.csv", "tuned": "north"}
-
-
-@contextmanager
-def quickly():
-    with (
-        shortcuts.undrawn(),
-        shortcuts.rough_fisher(),
-        shortcuts.large_batches(),
-        shortcuts.few_paths(),
-    ):
-        yield
 
 
 def train_all(folder, out):
@@ -62,7 +50,7 @@ def runs(hospitals, clinics, tmp_path_factory):
     with (
         log.open("w") as file,
         subprocess.Popen(command, stdout=file, stderr=file, env=environment) as two,
-        quickly(),
+        shortcuts.every_shortcut(),
     ):
         train_all(folder, folder / "one")
     assert two.returncode == 0, log.read_text()[-3000:]
@@ -141,7 +129,7 @@ def train_and_record(train, folder, name, **options):
 if __name__ == "__main__":
     given = Path(sys.argv[1])
     resnet = TINY | {"backbone": "test_resnet", "size": 64}
-    with quickly():
+    with shortcuts.every_shortcut():
         train_all(given, given / "two")
         train_and_record(secondsite.train_twin, given, "default")
         train_and_record(secondsite.train_images, given, "tuned", **resnet)
