@@ -26,6 +26,7 @@ from secondsite.report.page import (
 )
 from secondsite.report.patient_record import Columns, PatientRecord, decimals_of, number, with_unit
 from secondsite.report.words import counted, joined
+from secondsite.sites.records.dictionary import DOSE
 from secondsite.sites.records.levels import Level, variable_of
 from secondsite.sites.records.stays import VISIT
 from secondsite.sites.records.visits import PHOTOGRAPH
@@ -33,6 +34,7 @@ from secondsite.sites.records.visits import PHOTOGRAPH
 MAX_CHARTS = 20  # origins on one page
 MOST_CHARTED, MOST_LISTED, MOST_DRIVERS, MOST_NAMED = 7, 15, 6, 3  # variables
 LEAST_CONTRIBUTION = 0.05  # to the logit, which moves a small risk by a twentieth
+LEAST_DOSE = 0.05  # as a share of the usual dose
 NO_CLEAR_DIFFERENCE = "no clear difference"
 USUAL_CARE = "Care is taken to go on as it did for similar patients in the training data."
 
@@ -115,7 +117,7 @@ def _without_horizon(record: PatientRecord) -> list[str]:
     if (card := record.twin.card).horizon:
         return []
     if (card.target or record.stay.target).kind == "stay":
-        return [f"That outcome is one of the whole {record.stay.unit}, with no fixed horizon."]
+        return [f"The outcome is that of the whole {record.stay.unit}, with no fixed horizon."]
     return ["The outcome is the data's label at each time, and its horizon is not stated."]
 
 
@@ -173,7 +175,6 @@ def _latest(record: PatientRecord, columns: Columns) -> Cell:
     row, first = record.seen(columns)[-1], columns[0]
     timed = first.treatment or any(variable.dynamic for variable in columns)
     value = record.stated(columns, record.values(columns)[row])
-    value = f"a dose of {value}" if first.treatment and not isinstance(first.name, Level) else value
     return Cell(value, f"at {record.moment(row)}" * timed)
 
 
@@ -327,7 +328,9 @@ class _Outlook:
             return f"no {variable_of(name)}"
         if isinstance(name, Level):
             return f"{variable_of(name)} “{self.record.stated(columns, int(doses.argmax()))}”"
-        return f"{name} at a dose of {self.record.amount(name, doses[0])}"
+        repeated = self.record.given(name) == DOSE and self.record.stay.clock.step != VISIT
+        every = f" every {self.record.duration(self.record.gap).removeprefix('1 ')}" * repeated
+        return f"{name} at {self.record.dose(name, doses[0])}{every}"
 
     def _care(self, plan: np.ndarray, most: float = np.inf) -> str:
         """Word a whole plan: each treatment that it sets, and up to `most` of its doses in turn."""
@@ -346,7 +349,8 @@ class _Outlook:
         return "; ".join(courses) or self.usual
 
     def _expected(self, columns: Columns, which: int) -> str:
-        """Word the mean dose of a treatment that one of the plans leaves to usual care."""
+        """Word the mean dose of a treatment that one of the plans leaves to usual care, unless it
+        is next to none."""
         means = [
             (rows["mean"] - (rows["difference"] if which else 0)).to_numpy().mean()
             for rows in (self._rows(variable) for variable in columns)
@@ -354,8 +358,9 @@ class _Outlook:
         if isinstance(name := columns[0].name, Level):
             word = self.record.stated(columns, means.index(max(means)))
             return f"{variable_of(name)} “{word}” {max(means):.0%} of the time"
-        dose = self.record.amount(name, means[0], decimals_of(columns[0]) + 1)
-        return f"{name} at a dose of {dose}"
+        if abs(means[0]) <= LEAST_DOSE * columns[0].spread:
+            return ""
+        return f"{name} at {self.record.dose(name, float(f'{means[0]:.3g}'))}"
 
     def _rows(self, variable: Variable | None) -> pl.DataFrame:
         return self.rows[_name_of(variable) if variable else RISK]
@@ -479,7 +484,7 @@ class _Outlook:
                 ("The plan", "The comparison")[which] if self.compares else "The forecast assumes"
             )
             items.append(f"{role} {'is ' * self.compares}{self._care(plan)}.")
-            if means := [self._expected(columns, which) for columns in left]:
+            if means := [words for columns in left if (words := self._expected(columns, which))]:
                 items[-1] += f" On average, that gives {listed(means, MOST_LISTED, 100)}."
         forecast = Section("The forecast", [text], items, [table] * bool(rows), figures)
         return [forecast, Section("What the forecast assumes", items=self._assumed())]

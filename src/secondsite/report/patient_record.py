@@ -15,7 +15,7 @@ from secondsite.learners.variables import Variable, decimals_for
 from secondsite.report.canvas import COLOURS, GUIDE, as_percent, draw, label
 from secondsite.report.page import Figure
 from secondsite.report.words import joined
-from secondsite.sites.records.dictionary import spelling
+from secondsite.sites.records.dictionary import RATE, how_given, spelling
 from secondsite.sites.records.levels import Level, category, level_of, variable_of
 from secondsite.sites.records.stays import VISIT, Stays
 from secondsite.sites.records.visits import Visits
@@ -28,7 +28,7 @@ PAST_STEPS = 8  # that the chart of a forecast shows, unless it looks further ah
 MOST_PANELS = 4  # of a record, in a figure that has no other beside it
 MOST_PHOTOGRAPHS, THUMBNAIL = 8, 256
 BLUE, RED, GREEN, _, AMBER = COLOURS[:5]
-HATCHED: dict[str, Any] = {"fill": False, "hatch": "//", "color": AMBER, "lw": 0, "zorder": 0}
+SHADED: dict[str, Any] = {"color": AMBER, "alpha": 0.15, "linewidth": 0, "zorder": 0}
 SIGNS = {"percent": "%", "C": "°C", "F": "°F", "10^9/L": "10⁹/L"}
 
 # A number, or all the levels of a category.
@@ -36,10 +36,10 @@ Columns = Sequence[Variable]
 
 
 def number(value: float, decimals: int | None = None) -> str:
-    """Write a value to these decimals, or else as it was recorded."""
-    if decimals is None:
-        return f"{float(f'{value:.6g}'):z,.12g}".replace("-", "−")
-    return f"{value:z,.{max(decimals, 0)}f}".replace("-", "−")
+    """Write a value to these decimals, or else to four digits and at least to the unit."""
+    if decimals is None and abs(value) < 1000:
+        return f"{float(f'{value:.4g}'):z.12g}".replace("-", "−")
+    return f"{value:z,.{max(decimals or 0, 0)}f}".replace("-", "−")
 
 
 def with_unit(text: str, unit: str) -> str:
@@ -93,11 +93,22 @@ class PatientRecord:
     def amount(self, name: str, value: float, decimals: int | None = None) -> str:
         return with_unit(number(value, decimals), self.unit(name))
 
+    def given(self, name: str) -> str:
+        """Return how a treatment is given, as the dictionary has it."""
+        return how_given([name], self.twin.card.dictionary)[name.casefold()].given
+
+    def dose(self, name: str, value: float, decimals: int | None = None) -> str:
+        """Write a dose. The unit of a rate, or of a ventilator's setting, says what it is."""
+        amount = self.amount(name, value, decimals)
+        if self.given(name) != RATE:
+            return f"a dose of {amount}"
+        return amount if self.unit(name) else f"a rate of {amount}"
+
     def stated(self, columns: Columns, value: float) -> str:
         """Write one of `values`, with its unit or as its word."""
         if isinstance(name := columns[0].name, Level):
             return level_of(spelling(self.twin.card.dictionary)(columns[int(value)].name))
-        return self.amount(name, value)
+        return self.dose(name, value) if columns[0].treatment else self.amount(name, value)
 
     @property
     def gap(self) -> float:
@@ -236,8 +247,8 @@ class PatientRecord:
                 below.fill_between(times, *ends, color="k", **band)
                 if (rare := rows["rare"].to_numpy() > 0).any():
                     since = np.r_[now, times][rare.argmax()]
-                    axes.axvspan(since, times[-1], label="Rare care", **HATCHED)
-                    below.axvspan(since, times[-1], **HATCHED)
+                    axes.axvspan(since, times[-1], label="Rare care", **SHADED)
+                    below.axvspan(since, times[-1], **SHADED)
                 below.locator_params("y", nbins=3)
                 below.set_ylabel("Difference" if variable else "Difference\n(points)", size=9)
                 if not variable:
