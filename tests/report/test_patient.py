@@ -83,7 +83,7 @@ def stated(text, pattern):
 def test_a_what_if_names_the_drug_dose_outcome_horizon_and_comparison(twin, tmp_path, undrawn):
     text, found = read(twin, tmp_path, plan=PLAN, against=PLAN.with_columns(pl.lit(0).alias(DRUG)))
     assert (
-        f"The plan is {DRUG} at a dose of 8 mcg/min for 2 hours, then no {DRUG} for 1 hour; oxygen "
+        f"The plan is {DRUG} at 8 mcg/min for 2 hours, then no {DRUG} for 1 hour; oxygen "
         f"“Mask” for 3 hours. It is compared with no {DRUG} for 3 hours; oxygen “Mask” for 3 hours."
     ) in text
     risk = secondsite.predict(twin, site(ONE)).predictions["risk"][4]
