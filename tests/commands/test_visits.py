@@ -3,6 +3,7 @@
 import json
 import shutil
 from datetime import timedelta
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -30,8 +31,9 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def demo(shared):
-    """The demo at its real size, since the tests check what it claims."""
-    with shortcuts.undrawn(), shortcuts.rough_fisher():
+    """The demo at its real size, since the tests check what it claims. None reads its forecast."""
+    with pytest.MonkeyPatch.context() as patch, shortcuts.undrawn(), shortcuts.rough_fisher():
+        patch.setattr("secondsite.commands.demo.forecast", partial(secondsite.forecast, paths=4))
         return shared("visit-demo", lambda folder: secondsite.demo(folder, visits=True))
 
 
