@@ -15,8 +15,8 @@ from secondsite.forecasting.inputs import as_list, forecast_options
 from secondsite.forecasting.live import LivePatient
 from secondsite.learners.twin.model import load_forecaster
 from secondsite.notices import keep_notices, notice
-from secondsite.report.fan_chart import fan_charts, require_chartable
 from secondsite.report.page import ReportTable, Row
+from secondsite.report.patient import patient_page, require_chartable
 from secondsite.sites.sources import in_sheet
 from secondsite.storage.writing import (
     CSV,
@@ -37,7 +37,7 @@ class Forecast:
     Attributes:
         path: The CSV file, if one was written.
         forecast: The content of that file.
-        chart: The page of fan charts, if any were drawn.
+        chart: The patients' page, if one was asked for.
         assumptions: What a what-if or a counterfactual rests on. A plain forecast has None.
         units: A sentence that gives the units of the columns of times.
         average: The mean difference over the site's stays for each step and variable, with its 95%
@@ -111,7 +111,7 @@ def forecast(
             care goes on as usual.
         against: A second plan to compare the first with. By default it is usual care.
         counterfactual: Replay what really followed `at`, as it would have gone under the plan.
-        chart: The ids of one or more stays, whose charts go into an HTML file beside `out`.
+        chart: The ids of one or more stays, whose page for a clinician is written beside `out`.
         paths: The number of simulated paths from each origin.
         seed: The seed of the paths' random draws.
         device: Where to compute: "cpu", "cuda", "mps", or "auto" for a GPU if there is one.
@@ -135,7 +135,7 @@ def forecast(
     require_chartable(charted, prepared.keys["id"])
     frame, average = prepared.with_average()
     if path:
-        charts = {page: fan_charts(prepared, frame, charted).html()} if page else {}
+        charts = {page: patient_page(prepared, frame, charted).html()} if page else {}
         averages = {means: csv_chunks(average)} if means and average is not None else {}
         write_files({path: csv_chunks(frame), **averages, **charts})
     return Forecast(

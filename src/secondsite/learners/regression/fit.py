@@ -25,7 +25,12 @@ from secondsite.learners.regression.disclosure import (
     spans_of,
 )
 from secondsite.learners.regression.equation import Contributor, FittedRegression
-from secondsite.learners.regression.formula import formula_design, parse_formula, plain_design
+from secondsite.learners.regression.formula import (
+    MAX_COEFFICIENTS,
+    formula_design,
+    parse_formula,
+    plain_design,
+)
 from secondsite.learners.regression.imputation import MOST_IMPUTED
 from secondsite.learners.regression.inference import Inference, estimates_of, within_variables
 from secondsite.learners.regression.inputs import design_of, variables_of, with_imputer
@@ -49,7 +54,6 @@ from secondsite.sites.site import SiteFragment
 # which a marginal likelihood would take for evidence. A cohort's choice starts from its entry.
 RIDGE = {"patient": 20.0, "stay": 300.0, "step": 5000.0, "event": 5000.0}
 MOST_RIDGE_OF_VISITS = 1000.0  # a record has far fewer rows than a stay
-MAX_COEFFICIENTS = 2000
 # Of many steps, those without the event are sampled, but stay so many times the others.
 MOST_THINNING, FEWEST_PER_EVENT = 12, 3
 TOLERANCE, MOST_PASSES = 1e-7, 200  # of Newton's method, for scaled coefficients

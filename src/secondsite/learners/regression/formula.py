@@ -34,7 +34,7 @@ from secondsite.metrics.sums import Totals
 from secondsite.notices import notice
 from secondsite.sites.records.levels import Level, category, level_of, variable_of
 
-MOST_COLUMNS = 2000
+MAX_COEFFICIENTS = 2000
 USUAL_KNOTS = 4
 
 
@@ -124,8 +124,8 @@ def parse_formula(text: str) -> Formula:
     def crossed(left: list[Keys], right: list[Keys]) -> list[Keys]:
         if (".",) in left + right:
             raise ValueError('"." cannot be part of an interaction. Name its predictors')
-        if len(left) * len(right) > MOST_COLUMNS:
-            raise ValueError(f"it has over {MOST_COLUMNS:,} terms")
+        if len(left) * len(right) > MAX_COEFFICIENTS:
+            raise ValueError(f"it has over {MAX_COEFFICIENTS:,} terms")
         return [tuple(dict.fromkeys(a + b)) for b, a in product(right, left)]
 
     def terms_of(tree: Expression) -> list[Keys]:
@@ -357,8 +357,8 @@ class _Builder:
             rest = {self.formula.predictor(other).key for other in term} - {one.key}
             every_level = bool(rest) and rest not in terms
             each.append(self.factors(one, knots[one.key] if one.knots else (), every_level))
-            if (count := count * len(each[-1])) > MOST_COLUMNS:
-                raise ValueError(f"it has over {MOST_COLUMNS:,} columns")
+            if (count := count * len(each[-1])) > MAX_COEFFICIENTS:
+                raise ValueError(f"it has over {MAX_COEFFICIENTS:,} columns")
         found = [factors[::-1] for factors in product(*each[::-1])]
         whole = [len(f) == len(_levels_of(f[0].term, self.names)) for f in each if f]
         return found[all(whole) :]  # all the cells of a table would add up to the intercept
@@ -419,8 +419,8 @@ def formula_design(
 
 def _products(each: Sequence[tuple[Factor, ...]], builder: _Builder) -> list[Input | None]:
     """Return an input for each product of factors, or None if few patients tell it from 0."""
-    if len(each) > MOST_COLUMNS:
-        raise ValueError(f"it has over {MOST_COLUMNS:,} columns")
+    if len(each) > MAX_COEFFICIENTS:
+        raise ValueError(f"it has over {MAX_COEFFICIENTS:,} columns")
     names = [":".join(factor.name for factor in factors) for factors in each]
     drafts = [Input(Feature(""), 0, (1,), named=True, factors=factors) for factors in each]
     found = map(number_input, builder.surveyed(names, [one.value for one in drafts]))
