@@ -38,6 +38,14 @@ def test_the_metadata_has_the_outcome_and_each_input_s_unit_and_range(learner, t
     assert inputs["pressure"]["range"][1] < 250
 
 
+def test_the_event_has_the_word_that_the_site_gives_it():
+    rows = cohort(200, 1).with_columns(pl.col("label").replace_strict({0: "Alive", 1: "Expired"}))
+    site = secondsite.describe_site(
+        rows.rename({"label": "status"}), positive="Expired", columns={"label": "status"}
+    )
+    assert secondsite.Regression().fit(site).model_.card.event == "status = Expired"
+
+
 @pytest.mark.parametrize(
     ("words", "horizon"),
     [

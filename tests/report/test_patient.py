@@ -102,11 +102,14 @@ def test_a_what_if_names_the_drug_dose_outcome_horizon_and_comparison(twin, tmp_
 
 def test_a_driver_s_other_risk_is_the_one_without_that_variable(skilled, tmp_path, undrawn):
     rows = truth.cohort(truth.NORTH, 1, 0)[1].records("north").head(6).with_columns(HR=125.0)
+    own = secondsite.describe_site(rows, units={"HR": "/min"})  # which the twin does not know
     text = text_of(
-        secondsite.forecast(skilled, rows, tmp_path / "f.csv", steps=1, chart=rows["id"][0])
+        secondsite.forecast(skilled, own, tmp_path / "f.csv", steps=1, chart=rows["id"][0])
     )
     without = secondsite.predict(skilled, rows.drop("HR")).predictions["risk"][-1]
-    said = stated(text, r"Raised by HR \(latest: 125 at hour 6\)\. Without it, [a-z ]*([\d.]+)%")
+    said = stated(
+        text, r"Raised by HR \(latest: 125/min at hour 6\)\. Without it, [a-z ]*([\d.]+)%"
+    )
     assert said == pytest.approx(100 * without, abs=0.05 if without < 0.099 else 0.5)
     assert "ifference" not in text
 

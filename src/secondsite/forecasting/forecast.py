@@ -48,6 +48,7 @@ from secondsite.learners.twin.paths import (
 )
 from secondsite.learners.twin.settings import ASSUMES
 from secondsite.notices import keep_notices, notice
+from secondsite.sites.records.dictionary import Entry
 from secondsite.sites.records.stays import Stays
 from secondsite.sites.site import Site
 
@@ -134,6 +135,7 @@ class SiteForecast:
     rows: np.ndarray  # (O,) the origins
     keys: pl.DataFrame  # their ids and times
     request: ForecastRequest
+    dictionary: tuple[Entry, ...]  # how the site's columns were read
 
     @classmethod
     def of(cls, twin: TwinModel, site: Sources, options: ForecastOptions) -> Self:
@@ -155,7 +157,8 @@ class SiteForecast:
             hours,
             stays.clock.duration_unit,
         )
-        return cls(twin, stays, read.simulated or twin.card.simulated, rows, keys, request)
+        simulated = read.simulated or twin.card.simulated
+        return cls(twin, stays, simulated, rows, keys, request, read.dictionary)
 
     def summary(self) -> pl.DataFrame:
         """Return the mean and the interval of each variable, at each step after each origin."""

@@ -67,13 +67,14 @@ class PatientPage(Page):
 def patient_page(prepared: SiteForecast, forecast: pl.DataFrame, ids: Sequence[str]) -> PatientPage:
     """Return the page of each origin of the stays in `ids`. `forecast` is forecast.csv."""
     twin, stays, pages = prepared.twin, prepared.stays, []
+    units = {entry.variable.casefold(): entry.unit for entry in prepared.dictionary if entry.unit}
     for name in ids:
         chosen, places = (stays.ids == name).to_numpy(), (prepared.keys["id"] == name).arg_true()
         stay, origins = stays.select(chosen), prepared.rows[places] - stays.offsets[chosen.argmax()]
         risks = twin.risks(stay)
         found = calibrated_contributions(twin, stay, np.isin(np.arange(len(risks)), origins))
         for place, origin, parts in zip(places, origins.tolist(), found.values, strict=True):
-            record = PatientRecord(twin, stay, origin, risks)
+            record = PatientRecord(twin, stay, origin, risks, units)
             rows = forecast.join(prepared.keys[place], ["id", "time"], "semi")
             sizes = dict(zip(found.variables, parts.tolist(), strict=True))
             pages.append(_page(record, _Outlook(record, prepared, place, rows), sizes))

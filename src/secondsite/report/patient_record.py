@@ -60,6 +60,7 @@ class PatientRecord:
     stay: Stays
     origin: int
     risks: np.ndarray  # at each row of the stay
+    units: dict[str, str]  # that its site states, by the variable's name in lower case
 
     @cached_property
     def variables(self) -> list[Columns]:
@@ -84,7 +85,8 @@ class PatientRecord:
         return np.flatnonzero(np.nan_to_num(values) if dosed else ~np.isnan(values))
 
     def unit(self, name: str) -> str:
-        return SIGNS.get(unit := self.twin.card.unit_of(name), unit)
+        unit = self.units.get(name.casefold()) or self.twin.card.unit_of(name)
+        return SIGNS.get(unit, unit)
 
     def titled(self, name: str) -> str:
         """Name a variable with its unit, if that is known."""

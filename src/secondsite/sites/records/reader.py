@@ -314,7 +314,9 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
     groups = {raw.attributes[name].name: raw.attributes[name].filter(present) for name in by}
     step: Step = VISIT if raw.visits else grid.step
     named_unit = description.time_unit if description.has_time_unit else ""
-    return stays_class(labels.target, step)(
+    target = labels.target  # with the word for the event, by which a page or an export names it
+    target = target if target.horizon else replace(target, positive=description.positive)
+    return stays_class(target, step)(
         raw.ids.filter(present),
         patients.fill_null("stay " + raw.ids).filter(present),
         offsets_of(lengths[present]),
@@ -324,7 +326,7 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
         variables,
         frozenset(name for name in variables if stems[name].casefold() in given),
         pl.DataFrame(groups),
-        labels.target,
+        target,
         Clock(step, times.unit, times.dated, times.zoned, named_unit),
         grid.start_hours[present],
         labels.cutoffs[present],
