@@ -91,7 +91,7 @@ def test_the_exported_step_gives_the_batch_risks_and_forecasts(skilled, tmp_path
     path = secondsite.export(skilled, tmp_path / "twin.onnx").path
     session = onnxruntime.InferenceSession(path)
     about = session.get_modelmeta().custom_metadata_map
-    assert "really given" in about["doses"]
+    assert "no hidden confounding" in about["what_if_assumes"]
     carried, risks = np.zeros((5, session.get_inputs()[1].shape[1]), np.float32), []
     for hour in range(1, 5):
         values = table.filter(time=hour).select(json.loads(about["variables"])).cast(pl.Float32)

@@ -38,6 +38,7 @@ def average_effects(
     )
     margin = Z_95 * (pl.col("variance") + pl.col("between") / pl.col("origins") ** 2).sqrt()
     nearest_zero = difference.sign() * (difference.abs() - margin).clip(lower_bound=0)
+    most = pl.when(pl.col("variable") == RISK).then(1.0).otherwise(float("inf"))
     for other in (between, shared):
         means = means.join(other, on=keys, maintain_order="left")
     return means.select(
@@ -45,8 +46,8 @@ def average_effects(
         *times,
         "origins",
         difference,
-        difference_lower=difference - margin,
-        difference_upper=difference + margin,
+        difference_lower=(difference - margin).clip(lower_bound=-most),
+        difference_upper=(difference + margin).clip(upper_bound=most),
         e_value=_e_value(difference, spreads),
         e_value_limit=_e_value(nearest_zero, spreads),
         rare="rare",

@@ -328,9 +328,7 @@ def _forecast(
         measured = within_range(network, paths.values, last[:, None])
         return torch.cat([measured, _doses_and_risk(twin, paths)], dim=-1)
 
-    def varied(plan: np.ndarray) -> Tensor | float:
-        if np.isnan(plan).all():  # usual care is not corrected, so it has no such error
-            return 0.0
+    def varied(plan: np.ndarray) -> Tensor:
         found = results(_simulate(twin, origins, plan, draws, routes, recorded, varied=True))
         found[..., last.shape[-1] : -1] = 0  # the doses are no estimates of an effect
         return found
@@ -342,11 +340,13 @@ def _forecast(
         each = results(paths) - results(other)
         spread = over_paths(each, DIFFERENCE_TAIL)[1:]
         difference = around_mean(torch.cat([triple[:1] - other_triple[:1], spread]))
-        none = each.new_zeros(*each.shape[:2], 3 * ERROR_DRAWS, each.shape[-1])
-        under_plan = none + varied(request.plan)
+        under_plan = varied(request.plan)
         at_site, for_patient = errors(under_plan - varied(request.against))
-        level = _widened(triples[0], NORMAL_BOUND * errors(under_plan)[1])
-        triples = [_possible(network, level, last), _widened(difference, Z_95 * for_patient)]
+        if planned_in(request.plan).any():  # under usual care, the interval is calibrated
+            level = _widened(triples[0], NORMAL_BOUND * errors(under_plan)[1])
+            triples = [_possible(network, level, last)]
+        triples.append(_widened(difference, Z_95 * for_patient))
+        triples[1][..., -1].clamp_(-1, 1)  # the difference of two risks
         half = max(1, each.shape[2] // 2)  # the paths come in pairs with opposite noise
         pairs = (each[:, :, :half] + each[:, :, -half:]) / 2
         sampling = (pairs - pairs.mean(2, keepdim=True)) / half
@@ -383,9 +383,7 @@ def _simulate(
     With `varied`, they are the paths that show the model's own error.
     """
     network, plan = twin.network, plan[:, origins.index]
-    if varied or not np.isnan(plan).all():
-        correction = twin.correction_in_use
-        draws = (correction.varied if varied else correction.applied)(network, draws)
+    draws = twin.correction_in_use.varied(network, draws) if varied else twin.corrected(draws)
     doses = network.scaling.scale_plan(torch.from_numpy(plan).to(origins.doses))
     if routes:
         return paths_along(network, origins, doses, routes, draws)

@@ -207,13 +207,18 @@ def search_plans(
     ]
     ranked = Ranked(*map(np.concatenate, zip(*chunks, strict=True)))
     chosen = _choose(ranked, limits, allow_rare)
-    if left := int((chosen > PLANS_KEPT).sum()):
-        count = shown(left, least, len(chosen))
-        many = "Some" if isinstance(count, str) else f"{count:,}"
-        notice(
-            f"{many} {stays.unit}(s) are left to usual care, since every plan within the limits is "
-            "rare, or has no gain beyond the model's own error."
-        )
+    forced = (chosen <= PLANS_KEPT) & (ranked.difference[np.arange(len(chosen)), chosen, 2] >= 0)
+    for which, what in (
+        (
+            chosen > PLANS_KEPT,
+            "are left to usual care, since every plan within the limits is rare, or has no gain "
+            "beyond the model's own error",
+        ),
+        (forced, "have a plan with no clear gain over usual care, which would exceed the limits"),
+    ):
+        if which.any():
+            count = shown(int(which.sum()), least, len(chosen))
+            notice(f"{'Some' if isinstance(count, str) else f'{count:,}'} {stays.unit}(s) {what}.")
     best = _best_plans(keys["id"], ranked, chosen, treatments)
     ranking = _ranking(keys, ranked, chosen, limits, treatments)
 

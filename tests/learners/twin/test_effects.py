@@ -5,14 +5,17 @@ import polars as pl
 import pytest
 import shortcuts
 import statsmodels.api as sm
+import torch
 from builders import read_site
 from polars.testing import assert_frame_equal
 from scipy.special import expit
 
 import secondsite
 from secondsite.learners.twin.effects import EffectSums, _by_band
+from secondsite.learners.twin.live import LiveStep
 from secondsite.learners.twin.paths import routes_to
 from secondsite.metrics.calibration import Calibration
+from secondsite.metrics.sums import totals_of
 
 EFFECTS = 60, 90  # of staying on the drug, on the count after one step and after two
 
@@ -50,6 +53,12 @@ def plans(name, given=1, withheld=0):
 def what_if(twin, rows, name="drug", *doses, **options):
     return secondsite.forecast(
         twin, rows, steps=2, at=0, paths=20, **plans(name, *doses), **options
+    )
+
+
+def equations(twin, stays):
+    return EffectSums(twin.model_, stays, "site").equations(
+        Calibration(), twin.model_.correction.estimate
     )
 
 
@@ -108,15 +117,18 @@ def test_counterfactuals_a_live_patient_and_a_stored_twin_carry_it(twin, tmp_pat
     assert_frame_equal(live, whole.drop("id", "time"), abs_tol=0.01)
 
 
-def test_usual_care_is_not_changed_and_recalibration_corrects_a_twin_that_is_not(twin, caplog):
+def test_recalibration_corrects_a_twin_and_keeps_the_lags_that_a_site_lacks(twin, caplog):
     plain = uncorrected(twin)
-    assert_frame_equal(*(each.forecast(FEW, steps=2, at=0, paths=4) for each in (twin, plain)))
     assert (what_if(plain, FEW).average["difference_lower"] < 0).all()
     assert "effect of drug has not been checked" in caplog.text
     with shortcuts.undrawn(), shortcuts.few_paths():
         again = secondsite.recalibrate(plain, site(trial(1000, 2)), resamples=0)
     found = what_if(again, FEW).average.filter(variable="count")
     np.testing.assert_allclose(found["difference"], EFFECTS, rtol=0.15)
+    model, short = secondsite.load(again).model_, read_site(site(ROWS.filter(pl.col("time") < 2)))
+    before = model.correction.estimate[:, 0]
+    model.correct_effects(totals_of([EffectSums(model, short.data, "short")]))
+    assert (model.correction.estimate[:, 0] == before).all()
 
 
 def test_a_useless_treatment_has_no_clear_effect_and_is_never_recommended(twin):
@@ -167,8 +179,58 @@ def test_arms_that_are_words_are_contrasts():
 def test_a_site_sends_no_sum_that_rests_on_a_few_patients(twin, measured, sent):
     known = (pl.col("time") == 0) | (pl.col("id") < measured)
     stays = read_site(site(FEW.with_columns(count=pl.when(known).then("count")))).data
-    sums = EffectSums(twin.model_, stays).equations(Calibration())
-    assert sums[:, 0].any() == sent
+    assert equations(twin, stays)[:, 0].any() == sent
+
+
+def test_nor_one_that_rests_on_a_few_treated_or_on_one_long_stay(twin):
+    few = FEW.head(90).with_columns(drug=(pl.col("id") < 4).cast(int))
+    assert not equations(twin, read_site(site(few)).data)[
+        list(twin.model_.treatments).index("drug")
+    ].any()
+    long = pl.DataFrame({"id": 0, "time": range(3, 30), "count": 300.0, "drug": np.arange(27) % 2})
+    rows = pl.concat([FEW.drop("label"), long], how="diagonal_relaxed").sort("id", "time")
+    sums = equations(twin, read_site(site(rows.with_columns(label=0))).data)
+    assert sums[:, 0, :2, 3:5].all()
+    assert not sums[:, :, 2:].any()
+    assert not sums[..., 5:10].any()
+
+
+def test_a_site_that_lacks_what_guides_a_treatment_adds_nothing_to_its_effect(caplog):
+    rng = np.random.default_rng(0)
+    rows = ROWS.with_columns(pulse=rng.normal(size=len(ROWS)), tonic=rng.integers(0, 2, len(ROWS)))
+    with shortcuts.rough_fisher(), shortcuts.few_paths():
+        twin = secondsite.Twin(epochs=2).fit(site(rows))
+    sums = equations(twin, read_site(site(rows.drop("count"))).data)
+    assert dict(zip(twin.model_.treatments, sums.any((1, 2, 3)), strict=True)) == {
+        "drug": False,
+        "tonic": True,
+    }
+    assert "lacks count, by which the use of drug was guided" in caplog.text
+
+
+def test_a_plan_overrides_the_recorded_dose_and_the_exported_step_is_corrected(twin):
+    alike = pl.DataFrame({"id": [0, 1], "time": 0, "count": 350.0, "drug": [0, 1], "tonic": 0})
+    planned = what_if(twin, alike).forecast.filter(variable="count", step=1)["mean"]
+    assert planned.to_list() == pytest.approx([planned[0]] * 2)
+    plain = twin.forecast(alike, steps=1, paths=2).filter(variable="count")["mean"]
+    assert plain[1] == pytest.approx(planned[1])
+    assert plain[1] - plain[0] == pytest.approx(EFFECTS[0], rel=0.15)
+
+    model = twin.model_
+    step = LiveStep(model, model.correction.next_step(model.network))
+    values = torch.from_numpy(alike.select(model.network.names).to_numpy()).float()
+    np.testing.assert_allclose(step(values, step.start(2))[2].detach()[:, 0], plain, rtol=1e-4)
+
+
+def test_a_large_effect_on_the_risk_is_not_overshot():
+    rng, rows = np.random.default_rng(0), ROWS.drop("tonic")
+    drug = rng.random(3000) < 0.15
+    label = rng.random(3000) < expit(-2.5 + 2 * drug)
+    twin = barely_trained(
+        site(rows.with_columns(drug=drug.repeat(3) * 1, label=label.repeat(3) * 1))
+    )
+    found = what_if(twin, FEW).average.filter(variable="risk")["difference"]
+    np.testing.assert_allclose(found, label[drug].mean() - label[~drug].mean(), atol=0.04)
 
 
 def test_lags_are_summed_within_each_stay():

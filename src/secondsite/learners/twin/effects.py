@@ -11,6 +11,7 @@ In order: the correction and its draws, and then what one site adds to it.
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -19,8 +20,10 @@ from scipy import linalg, sparse
 from scipy.special import expit
 from torch import Tensor
 
+from secondsite.errors import listed
 from secondsite.learners.censoring import label_weights
 from secondsite.learners.few_patients import patient_numbers
+from secondsite.learners.twin.batches import PREDICTION_STEPS, fitting, load_batch, pack
 from secondsite.learners.twin.encoding import compress
 from secondsite.learners.twin.layers import gap_features, gap_ratio
 from secondsite.learners.twin.network import TwinNetwork
@@ -35,9 +38,11 @@ from secondsite.learners.twin.paths import (
 )
 from secondsite.learners.twin.predictor import TwinPredictor
 from secondsite.learners.twin.settings import MAX_HORIZON
+from secondsite.learners.variables import by_variable
 from secondsite.metrics.calibration import Calibration
 from secondsite.metrics.small_samples import count_patients
 from secondsite.metrics.sums import Totals, summed
+from secondsite.notices import notice
 from secondsite.sites.records.levels import variable_of
 from secondsite.sites.records.stays import Stays
 
@@ -47,6 +52,10 @@ BANDS = len(LAGS) - 1
 # The covariance before any data. Over a band, a usual dose may be off by a width, or by a logit.
 PRIOR = np.diag(1.0 / np.diff(LAGS) ** 2)
 ERROR_DRAWS = 24
+NEWTON_STEPS = 4  # the risk's equations are not linear in the correction
+# At another gap between visits than it was checked at, a correction may be the same or be in
+# proportion to the gap. This is the error of that exponent.
+GAP_EXPONENT_ERROR = 0.5
 # The patients who are asked about are seldom just like those in whom an effect was checked, so this
 # share of its heterogeneity does not average out. It was chosen on the simulated hospitals.
 SHARED_HETEROGENEITY = 1 / 3
@@ -76,14 +85,22 @@ class Correction:
         return cls(np.zeros((*shape, BANDS)), covariance, np.zeros(shape), 0 * covariance[..., 0])
 
     @classmethod
-    def of(cls, totals: Totals, calibration: Calibration) -> Self:
-        sums = totals(EffectSums.equations, calibration)
-        score, weight, log_gaps = np.moveaxis(sums[..., :3], -1, 0)
+    def of(cls, totals: Totals, network: TwinNetwork, calibration: Calibration) -> Self:
+        """Solve the sites' equations under the prior, taking their total to be normal. With much
+        data that gives their root, and its sandwich covariance."""
+        estimate = cls.unknown(network).estimate
+        for _ in range(NEWTON_STEPS):
+            sums = totals(EffectSums.equations, calibration, estimate)
+            slopes, variance = np.split(sums[..., 3:], 2, axis=-1)
+            joint = PRIOR @ slopes.mT
+            gain = joint @ np.linalg.pinv(slopes @ joint + variance, hermitian=True)
+            estimate = (gain @ (sums[..., :1] + slopes @ estimate[..., None]))[..., 0]
         origins, squares = totals(EffectSums.differences)
         return cls(
-            *_solved(score, *np.split(sums[..., 3:], 2, axis=-1)),
+            estimate,
+            covariance=PRIOR - gain @ joint.mT,
             heterogeneity=np.sqrt(squares / origins.clip(min=1)),
-            log_gap=log_gaps / weight.clip(min=1e-9),
+            log_gap=sums[..., 2] / sums[..., 1].clip(min=1e-9),
         )
 
     @classmethod
@@ -94,17 +111,21 @@ class Correction:
             raise ValueError("its correction of effects does not fit its variables")
         return cls(**tensors)
 
+    @property
+    def variance(self) -> np.ndarray:
+        return np.einsum("ambb->amb", self.covariance)
+
     def unchecked(self, network: TwinNetwork, planned: np.ndarray) -> list[str]:
         """Name those of the `planned` treatments (A,) for which the records have not halved the
         variance of any effect at the next step."""
-        names = np.array([variable_of(v.name) for v in network.variables if v.treatment])
-        known = (self.covariance[..., 0, 0] < PRIOR[0, 0] / 2).any(1)
+        names = _treatment_names(network)
+        known = (self.variance[..., 0] < PRIOR[0, 0] / 2).any(1)
         return sorted(set(names[planned].tolist()) - set(names[known].tolist()))
 
     def gaps(self, planned: np.ndarray) -> np.ndarray | None:
         """Return the successive gaps, in usual ones, at which the effects of the `planned`
         treatments (A,) were checked. The correction holds only for a route that has them too."""
-        known = (1 - np.einsum("ambb->amb", self.covariance) / PRIOR.diagonal())[planned]
+        known = (1 - self.variance / PRIOR.diagonal())[planned]
         if not known.any():
             return None
         logs = (known * self.log_gap[planned]).sum((0, 1)) / known.sum((0, 1)).clip(min=1e-9)
@@ -116,6 +137,10 @@ class Correction:
         for name, array in parts.items():
             array[where] = getattr(other, name)[where]
         return Correction(**parts)
+
+    def next_step(self, network: TwinNetwork) -> Tensor:
+        """Return the (A, M) correction of the measurements at the step after a dose."""
+        return torch.from_numpy(_coding(network) @ self.estimate[:, :-1, 0]).to(network.bounds)
 
     def applied(self, network: TwinNetwork, draws: PathNoise) -> PathNoise:
         """Return these draws for paths that carry the correction."""
@@ -130,32 +155,26 @@ class Correction:
         treatments, count = len(self.estimate), ERROR_DRAWS
         # These are correlated between variables as the twin's noise is, and otherwise orthogonal.
         of_values, of_risk = (
-            shared_draws(network, treatments * (BANDS + 1), 2 * count, seed).values[:, 0, :count]
+            shared_draws(network, treatments * (BANDS + 2), 2 * count, seed).values[:, 0, :count]
             for seed in (0, 1)
         )
         z = torch.cat([of_values, of_risk[..., :1]], dim=-1).cpu().double().numpy()
-        z = z.reshape(treatments, BANDS + 1, count, -1).transpose(2, 0, 3, 1)
+        z = z.reshape(treatments, BANDS + 2, count, -1).transpose(2, 0, 3, 1)
         sizes, axes = np.linalg.eigh(self.covariance)
         error = (axes * np.sqrt(sizes.clip(min=0))[..., None, :]) @ z[..., :BANDS, None]
         drawn, own = self.estimate + error[..., 0], np.zeros(z[..., :BANDS].shape)
         own[..., 0] = self.heterogeneity * z[..., BANDS]
+        slope = network.by_visit * GAP_EXPONENT_ERROR * self.estimate[..., 0] * z[..., BANDS + 1]
+        drawn[..., 0] -= slope * self.log_gap[..., 0]
+        slopes = torch.from_numpy(_coding(network) @ np.concatenate([0 * slope, slope, slope]))
         plain = np.broadcast_to(self.estimate, drawn.shape)
         groups = np.concatenate([plain, drawn + SHARED_HETEROGENEITY * own, drawn + own])
         paths = np.tile(np.arange(count) % draws.values.shape[2], 3)
         noise = draws.values, draws.measuring, draws.treating, draws.dosing
         values, measuring, treating, dosing = (tensor[:, :, paths] for tensor in noise)
         by_lag = _by_lag(network, groups, draws)
-        return PathNoise(values, measuring, treating, dosing, draws.known, by_lag)
-
-
-def _solved(
-    score: np.ndarray, slopes: np.ndarray, variance: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the mean and the covariance of c, given its prior and a `score` that is normal around
-    `slopes` @ c. With much data that is the root of the equations, and its sandwich covariance."""
-    joint = PRIOR @ slopes.mT
-    gain = joint @ np.linalg.pinv(slopes @ joint + variance, hermitian=True)
-    return (gain @ score[..., None])[..., 0], PRIOR - gain @ joint.mT
+        gap_slope = slopes.to(by_lag) if network.by_visit else None
+        return PathNoise(values, measuring, treating, dosing, draws.known, by_lag, gap_slope)
 
 
 def planned_in(*plans: np.ndarray) -> np.ndarray:
@@ -172,6 +191,10 @@ def errors(results: Tensor) -> tuple[Tensor, Tensor]:
     """
     plain, at_site, for_patient = results.chunk(3, dim=-2)
     return at_site - plain, math.sqrt(math.pi / 2) * (for_patient - plain).abs().mean(-2)
+
+
+def _treatment_names(network: TwinNetwork) -> np.ndarray:
+    return np.array([variable_of(v.name) for v in network.variables if v.treatment])
 
 
 def _coding(network: TwinNetwork) -> np.ndarray:
@@ -195,11 +218,13 @@ MOST_CELLS = 2**26  # of a site's table of steps; a larger site gives a sample o
 MOST_CONFOUNDERS = 100  # the variables that a dose is regressed on, beside the twin's usual dose
 RIDGE = 1.0
 HETEROGENEITY_ORIGINS = 1000
+# A variable guides a treatment if a change by one spread moves its log odds by this much.
+GUIDING_LOG_ODDS = 0.2
 
 
 @dataclass(frozen=True)
 class _Steps:
-    """A site's N steps, each with what the twin expected after it. The doses are scaled."""
+    """A site's N steps, each with what the twin expected after it. The doses are coded."""
 
     doses: np.ndarray  # (N, A)
     usual: np.ndarray  # (N, A) what the twin expected usual care to give
@@ -213,80 +238,119 @@ class _Steps:
 class EffectSums:
     """What one site adds to the correction. Every sum rests on `min_patients` patients."""
 
-    def __init__(self, twin: TwinPredictor, stays: Stays) -> None:
+    def __init__(self, twin: TwinPredictor, stays: Stays, name: str) -> None:
         size = len(stays.time) * 4 * len(twin.network.variables)
         chosen = np.random.default_rng(0).permutation(len(stays)) * size < len(stays) * MOST_CELLS
-        self._twin, self._stays = twin, twin.readable(stays.select(chosen))
-        self._patient = patient_numbers(self._stays)[self._stays.stay_of_row]
+        self._twin, self._stays, self._name = twin, twin.readable(stays.select(chosen)), name
+        stay, self._rows = self._stays.stay_of_row, np.arange(len(self._stays.time))
+        self._patient, self._first = patient_numbers(self._stays)[stay], self._stays.offsets[stay]
+        self._goes_on = self._stays.steps_after(self._rows) > 0
         self._limit = max(stays.limits.min_patients, twin.card.min_patients)
 
     @summed
-    def equations(self, calibration: Calibration) -> np.ndarray:
-        """Return these along the last axis of (A, M + 1, BANDS, ·): the sum of u · r, that of the
-        rows' weights, that of their weighted log gaps, the BANDS slopes of the first sum in the
-        correction, and its BANDS covariances, in which each patient counts as one observation."""
-        stays, network = self._stays, self._twin.network
-        sums = np.zeros((*Correction.unknown(network).estimate.shape, 3 + 2 * BANDS))
-        rows = np.arange(len(stays.time))
-        if not (goes_on := stays.steps_after(rows) > 0).any():
+    def equations(self, calibration: Calibration, estimate: np.ndarray) -> np.ndarray:
+        """Return these along the last axis of (A, M + 1, BANDS, ·), under the correction so far:
+        the sum of u · r, that of the rows' weights, that of their weighted log gaps, the BANDS
+        slopes of the first sum, and its BANDS covariances, clustered by patient."""
+        sums = np.zeros((*Correction.unknown(self._twin.network).estimate.shape, 3 + 2 * BANDS))
+        if not self._goes_on.any():
             return sums
-        steps, coding = self._steps(), _coding(network)
-        of_risk = self._risk_terms(steps.logit[:, 0], calibration) * goes_on
-        of_values = steps.residual, steps.width, steps.width**2
-        terms = [np.column_stack(pair) for pair in zip(of_values, of_risk, strict=True)]
-        first, doses, usual = stays.offsets[stays.stay_of_row], steps.doses @ coding, steps.usual
-        usual, before = usual @ coding, np.roll(doses, 1, axis=0) * (rows > first)[:, None]
-        for at, dose in enumerate(doses.T):
-            known = [steps.confounders, usual, before, np.delete(doses, at, axis=1)]
-            # To begin a record with a treatment, to start it later and to go on are three choices.
-            choice = np.where(rows == first, 0, 1 + (before[:, at] != 0))
-            unpredicted = np.zeros(len(rows))
-            for alike in (goes_on & (choice == kind) for kind in range(3)):
-                if alike.any():
-                    predictors = np.hstack([part[alike] for part in known])
-                    unpredicted[alike] = _residual_of(dose[alike], predictors)
-            u, d = _by_band(unpredicted, first), _by_band(dose - usual[:, at], first)
-            sums[at] = self._sums(u, d, steps.log_gap, *terms)
+        steps, first = self._steps, self._first
+        departures = (steps.doses - steps.usual).T
+        shift = np.zeros((len(first), sums.shape[1]))
+        for departure, correction in zip(departures, estimate, strict=True):
+            shift += _by_band(departure, first) @ correction.T
+        width = steps.width
+        of_values = steps.residual - width * shift[:, :-1], width, width**2, width > 0
+        of_risk = self._risk_terms(np.roll(steps.logit[:, 0], -1) + shift[:, -1], calibration)
+        residual, slope, noise, counted = map(np.column_stack, zip(of_values, of_risk, strict=True))
+        # The treated may be measured more often, so a bias in all forecasts must not count.
+        shares = counted / counted.sum(0).clip(min=1e-9)
+        residual = residual - shares * residual.sum(0)
+        for at, unpredicted in self._unpredicted.items():
+            u, d = _by_band(unpredicted, first), _by_band(departures[at], first)
+            slopes = np.stack([slope.T @ (band[:, None] * d) for band in u.T], axis=1)
+            slopes -= (shares.T @ u)[..., None] * (slope.T @ d)[:, None]
+            scores, weight = self._by_patient(u, residual), noise.T @ u**2
+            variance = scores.mT @ scores
+            # Few treated patients may agree by chance, as when none of them has the event.
+            diagonal = np.einsum("mbb->mb", variance)
+            diagonal[:] = np.maximum(diagonal, weight)
+            enough = self._has_enough(u.clip(min=0), counted) & self._has_enough(
+                u.clip(max=0), counted
+            )
+            matrices = np.dstack([slopes, variance]) * np.tile(enough, 2)[:, None]
+            found = scores.sum(1), weight, noise.T @ (u**2 * steps.log_gap), matrices
+            sums[at] = np.dstack(found) * enough[..., None]
         return sums
 
-    def _sums(
-        self,
-        u: np.ndarray,
-        d: np.ndarray,
-        log_gap: np.ndarray,
-        residual: np.ndarray,
-        w: np.ndarray,
-        noise: np.ndarray,
-    ) -> np.ndarray:
-        """Return one treatment's part of `equations`, from u and d (N, BANDS) and the terms (N,
-        M + 1). `noise` is the variance that the twin expects of the residual."""
+    def _by_patient(self, weights: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Return (X, patients, BANDS) sums of values (N, X), with the weights (N, BANDS)."""
+        each = [
+            sparse.csr_array((band, (self._patient, self._rows))) @ values for band in weights.T
+        ]
+        return np.stack(each, axis=-1).swapaxes(0, 1)
 
-        def by_patient(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
-            places = self._patient, np.arange(len(values))
-            each = [sparse.csr_array((band, places)) @ values for band in weights.T]
-            return np.stack(each, axis=-1).swapaxes(0, 1)  # (M + 1, patients, BANDS)
+    def _has_enough(self, u: np.ndarray, counted: np.ndarray) -> np.ndarray:
+        """Tell (M + 1, BANDS) where u has `min_patients` patients, by Kish's effective number.
 
-        # The treated may be measured more often, so a bias in all forecasts must not count.
-        total = w.sum(0).clip(min=1e-9)
-        residual = residual - w * (residual.sum(0) / total)
-        score, expected = residual.T @ u, by_patient(u**2, noise)
-        slopes = np.stack([w.T @ (band[:, None] * d).astype(w.dtype) for band in u.T], axis=1)
-        slopes = slopes - (w.T @ u)[..., None] * (w.T @ d / total[:, None])[:, None]
-        weight = expected.sum(1)
-        rough = _solved(score, slopes, weight[..., None] * np.eye(BANDS))[0]
-        scores = by_patient(u, residual - w * (d @ rough.T))
-        variance = scores.mT @ scores
-        # Few treated patients may agree by chance, as when none of them has the event.
-        diagonal = np.einsum("mbb->mb", variance)
-        diagonal[:] = np.maximum(diagonal, weight)
-        # Kish's effective number of patients is small wherever a few of them make up a sum.
-        enough = weight**2 >= self._limit * (expected**2).sum(1).clip(min=1e-12)
-        sums = score, weight, noise.T @ (u**2 * log_gap), slopes, variance * enough[:, None]
-        return np.dstack(sums) * enough[..., None]
+        That number is small wherever a few of the patients make up most of a sum.
+        """
+        each = self._by_patient(u**2, counted)
+        return each.sum(1) ** 2 >= self._limit * (each**2).sum(1).clip(min=1e-12)
 
+    @cached_property
+    def _unpredicted(self) -> dict[int, np.ndarray]:
+        """The (N,) part of each treatment's dose that the record did not predict."""
+        steps, starts, found = self._steps, self._rows == self._first, {}
+        before = np.roll(steps.doses, 1, axis=0) * ~starts[:, None]
+        for at in np.flatnonzero(~self._confounded()).tolist():
+            known = [steps.confounders, steps.usual, before, np.delete(steps.doses, at, axis=1)]
+            # To begin a record with a treatment, to start it later and to go on are three choices.
+            choice, found[at] = np.where(starts, 0, 1 + (before[:, at] != 0)), np.zeros(len(starts))
+            for alike in (self._goes_on & (choice == kind) for kind in range(3)):
+                if alike.any():
+                    predictors = np.hstack([part[alike] for part in known])
+                    found[at][alike] = _residual_of(steps.doses[alike, at], predictors)
+        return found
+
+    @torch.no_grad()
+    def _confounded(self) -> np.ndarray:
+        """Tell (A,) which treatments are guided, at other sites, by a variable that this one lacks.
+
+        Its sums for those would be confounded. To see what guides usual care, the twin is shown
+        some of these stays with the lacking variables one spread high or low.
+        """
+        network, stays = self._twin.network, self._stays
+        lacking = stays.lacking([v.name for v in network.measurements if v.stays])
+        absent = [v for v in network.measurements if v.name in lacking]
+        if not absent:
+            return np.zeros(len(network.scaling.given), bool)
+        rng, steps = np.random.default_rng(0), fitting(PREDICTION_STEPS, network)
+        some = pack(rng.permutation(len(stays)), stays.lengths, steps)[0]
+        batch = load_batch(stays, some, network.names, network.bounds.device)
+        centre, spread, frequency = np.array([(v.centre, v.spread, v.frequency) for v in absent]).T
+        shown = rng.random((*batch.real.shape, 1)) < frequency
+        offsets, logits = np.where(shown, spread * rng.choice([-1, 1], shown.shape[1:]), np.nan), []
+        for values in (centre + offsets, centre - offsets):
+            columns = [network.names.index(v.name) for v in absent]
+            batch.values[..., columns] = torch.from_numpy(values).to(batch.values)
+            logits.append(network.usual_doses(network.read(batch.values, batch.hours)).logit)
+        moves = ((logits[0] - logits[1]) / 2)[batch.real].square().mean(0).sqrt()
+        guided = (network.scaling.rivals @ (moves > GUIDING_LOG_ODDS).float() > 0).cpu().numpy()
+        if names := sorted(set(_treatment_names(network)[guided].tolist())):
+            notice(
+                f"{self._name} lacks {listed(by_variable(lacking)[0])}, by which the use of "
+                f"{listed(names)} was guided elsewhere. It has no part in correcting that effect.",
+                self._name,
+            )
+        return guided
+
+    @cached_property
     @torch.no_grad()
     def _steps(self) -> _Steps:
         network, scaling, found, rows = self._twin.network, self._twin.network.scaling, [], []
+        coding = torch.from_numpy(_coding(network)).to(network.bounds)
         common = scaling.frequency.argsort(descending=True, stable=True)[:MOST_CONFOUNDERS]
         for batch, state in self._twin.passes(self._stays):
             doses = scaling.scale_doses(batch.values[..., scaling.given])
@@ -295,8 +359,8 @@ class EffectSums:
             measured = scaling.scale(later)[1] & scaling.dynamic
             last, ever = state.inputs.last[..., common], state.inputs.recency[..., common].sign()
             columns = (
-                doses,
-                expected_doses(network.usual_doses(state)),
+                doses @ coding,
+                expected_doses(network.usual_doses(state)) @ coding,
                 torch.cat([last, ever], dim=-1),
                 (scaling.standard(later[..., scaling.measured]) - expected.mean) * measured,
                 expected.width * measured,
@@ -309,19 +373,25 @@ class EffectSums:
         return _Steps(*(np.concatenate(parts)[order] for parts in zip(*found, strict=True)))
 
     def _risk_terms(self, logits: np.ndarray, calibration: Calibration) -> np.ndarray:
-        """Return the next step's residual of the label, its slope and its variance, as (3, N)."""
-        stays, weights = self._stays, label_weights(self._stays)
-        labelled = np.arange(len(logits))
-        if stays.target.kind == "stay":  # its one label is the target at every earlier step too
-            labelled = stays.offsets[stays.stay_of_row + 1] - 1
-        labels = stays.labels[labelled]
-        weights = ~np.isnan(labels) * (1.0 if weights is None else weights[labelled])
-        if min(count_patients(self._patient[labels == label]) for label in (0, 1)) < self._limit:
-            weights = 0 * weights
+        """Return as (4, N) the residual of the next step's label, given its `logits`, and then its
+        slope, its variance and its weight."""
+        labels, weights = self._next_labels
         risks = expit(calibration.intercept + calibration.slope * logits)
         variance = risks * (1 - risks)
-        terms = np.nan_to_num(labels) - risks, calibration.slope * variance, weights * variance
-        return np.roll(weights * np.array(terms), -1, axis=1).astype(np.float32)
+        terms = labels - risks, calibration.slope * variance, weights * variance, 1 + 0 * risks
+        return weights * np.array(terms)
+
+    @cached_property
+    def _next_labels(self) -> tuple[np.ndarray, np.ndarray]:
+        """The (N,) labels of the next steps, and their weights."""
+        stays, weights = self._stays, label_weights(self._stays)
+        following = self._rows + self._goes_on
+        if stays.target.kind == "stay":  # its one label is the target at every earlier step too
+            following = stays.offsets[stays.stay_of_row + 1] - 1
+        labels = np.where(self._goes_on, stays.labels[following], np.nan)
+        fewest = min(count_patients(self._patient[labels == label]) for label in (0, 1))
+        usable = ~np.isnan(labels) & (fewest >= self._limit)
+        return np.nan_to_num(labels), usable * (1.0 if weights is None else weights[following])
 
     @summed
     def differences(self) -> np.ndarray:

@@ -4,6 +4,7 @@ With the built-in GRU, the cost of a row does not grow with the length of the st
 """
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,10 +14,12 @@ from secondsite.errors import InputError
 from secondsite.learners.abilities import OnnxFile, agreeing, onnx_runner
 from secondsite.learners.torch_io import onnx_bytes
 from secondsite.learners.twin.encoding import DECAYS, Inputs
+from secondsite.learners.twin.layers import Values
 from secondsite.learners.twin.modules import Past
 from secondsite.learners.twin.network import TwinState
-from secondsite.learners.twin.paths import interval
+from secondsite.learners.twin.paths import expected_doses, interval
 from secondsite.learners.twin.predictor import TwinPredictor
+from secondsite.learners.twin.settings import ASSUMES
 from secondsite.sites.records.rates import LEEWAY, held_stay, rates_in, rates_metadata
 from secondsite.sites.records.stays import step_setting
 
@@ -29,9 +32,11 @@ class LiveStep(nn.Module):
     """
 
     lasts: Tensor  # (A,) the hours for which each treatment stays in force; 0 if it is no rate
+    correction: Tensor | None  # (A, M) of the doses' effects on the next step
 
-    def __init__(self, twin: TwinPredictor) -> None:
+    def __init__(self, twin: TwinPredictor, correction: Tensor | None = None) -> None:
         super().__init__()
+        self.register_buffer("correction", correction, persistent=False)
         self.network, self.calibrated = twin.network, twin.calibrated
         measured, given = len(self.network.scaling.measured), len(self.network.scaling.given)
         fading = len(DECAYS) * measured
@@ -78,6 +83,14 @@ class LiveStep(nn.Module):
             kept += [twin_state.past.record, twin_state.past.added]
         return twin_state, doses, torch.cat([tensor.flatten(1) for tensor in kept], dim=1)
 
+    def next_values(self, twin_state: TwinState, doses: Tensor, hours: Tensor | None) -> Values:
+        """Return the forecast of the next step, corrected as the first step of a path is."""
+        expected = self.network.next_values(twin_state, doses, hours)
+        if self.correction is None:
+            return expected
+        shift = (doses - expected_doses(self.network.usual_doses(twin_state))) @ self.correction
+        return replace(expected, mean=expected.mean + expected.width * shift)
+
     def forward(
         self, values: Tensor, carried: Tensor, days: Tensor | None = None
     ) -> tuple[Tensor, ...]:
@@ -89,7 +102,7 @@ class LiveStep(nn.Module):
         since, until = (None, None) if days is None else (24 * days).unbind(1)
         twin_state, doses, carried = self.take(values, carried, since)
         risk = self.calibrated(self.network.logit(twin_state)).sigmoid()
-        expected = self.network.next_values(twin_state, doses, until)
+        expected = self.next_values(twin_state, doses, until)
         last, ahead = twin_state.inputs.last, None if until is None else until[None]
         bounds = interval(
             self.network, expected.mean[None], expected.width[None], last, ahead=ahead
@@ -103,10 +116,6 @@ CHECK_STEPS, CHECK_STAYS = 24, 3
 _DAYS = (
     " days: float32, (N, 2), the days since the last visit, which are NaN at the first, and the "
     "days until the visit that is forecast."
-)
-_DOSES = (
-    "The forecast is for the doses that were really given. What-ifs need Python, where they are "
-    "corrected."
 )
 
 
@@ -126,14 +135,14 @@ def _description(twin: TwinPredictor) -> dict[str, str]:
         f"(N, {len(measured)}), the next step of the `forecast` variables, with a 90% interval.",
         "forecast": json.dumps(measured),
         "treatments": json.dumps(given),
-        **({"doses": _DOSES} if given else {}),
+        **({"what_if_assumes": ASSUMES} if given else {}),
         **rates_metadata(twin.card.dictionary, given),
         **{key: json.dumps(step) for key, step in step_setting(twin.card.step).items()},
         **_metadata(twin),
     }
 
 
-def twin_as_onnx(twin: TwinPredictor) -> OnnxFile:
+def twin_as_onnx(twin: TwinPredictor, correction: Tensor | None) -> OnnxFile:
     """Export the step that `follow` runs: one row in, a risk and the next forecast out."""
     if twin.network.transition_module:
         raise InputError(
@@ -147,13 +156,13 @@ def twin_as_onnx(twin: TwinPredictor) -> OnnxFile:
             "A twin that reads photographs cannot be exported. Run it with secondsite.follow, or "
             "train one without them."
         )
-    step, values = LiveStep(twin).eval(), _check_values(twin)
+    step, values = LiveStep(twin, correction).eval(), _check_values(twin)
     examples = {"values": torch.from_numpy(values[0]), "carried": step.start(CHECK_STAYS)}
     if (days := _check_days(twin)) is not None:
         examples["days"] = days[1]
     with torch.no_grad():
         content = onnx_bytes(step, examples, OUTPUTS, _description(twin), "the twin")
-        gap, spreads = _largest_gaps(content, twin, values)
+        gap, spreads = _largest_gaps(content, twin, step, values)
     off = "" if spreads <= SPREAD_TOLERANCE else f"its forecasts by {spreads:.2g} spreads"
     return OnnxFile(content, _description(twin), agreeing(gap, TOLERANCE, off))
 
@@ -203,7 +212,9 @@ def _check_days(twin: TwinPredictor) -> torch.Tensor | None:
     return torch.stack([days[:-1], days[1:]], dim=-1)
 
 
-def _largest_gaps(content: bytes, twin: TwinPredictor, values: np.ndarray) -> list[float]:
+def _largest_gaps(
+    content: bytes, twin: TwinPredictor, step: LiveStep, values: np.ndarray
+) -> list[float]:
     """Return how far the file is from the twin at most: in risk, and in its forecasts' spreads."""
     network, scaling = twin.network, twin.network.scaling
     hours = None if (days := _check_days(twin)) is None else 24 * days[..., 1]
@@ -217,8 +228,8 @@ def _largest_gaps(content: bytes, twin: TwinPredictor, values: np.ndarray) -> li
     rows, run = torch.from_numpy(np.stack(held, 1)), onnx_runner(content)
     whole = network.read(rows, hours)
     risks = twin.calibrated(network.logit(whole)).sigmoid().numpy()
-    expected = network.next_values(whole, scaling.scale_doses(rows[..., scaling.given]), hours)
-    carried, gaps = LiveStep(twin).start(CHECK_STAYS).numpy(), []
+    expected = step.next_values(whole, scaling.scale_doses(rows[..., scaling.given]), hours)
+    carried, gaps = step.start(CHECK_STAYS).numpy(), []
     for at, row in enumerate(values):
         timing = {} if days is None else {"days": days[at].numpy()}
         risk, carried, *ends = run({"values": row, "carried": carried, **timing})

@@ -49,6 +49,7 @@ from secondsite.learners.twin.layers import GAP_FEATURES
 from secondsite.learners.twin.live import twin_as_onnx
 from secondsite.learners.twin.modules import Factories, require_functions
 from secondsite.learners.twin.network import USER_LAYERS, TwinNetwork
+from secondsite.learners.twin.paths import PathNoise
 from secondsite.learners.twin.predictor import (
     FEWEST_PHOTOGRAPHS,
     TwinPredictor,
@@ -465,15 +466,20 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
         """A site that lacks most of the variables cannot be adjusted for them, so it adds none."""
         stays = site.train if site.tune is site.train else site.train.pool([site.train, site.tune])
         usable = len(stays) > 0 and shares_enough(self.variables, stays)
-        return EffectSums(self, stays.select(np.full(len(stays), usable)))
+        return EffectSums(self, stays.select(np.full(len(stays), usable)), site.name)
 
     def correct_effects(self, totals: Totals) -> None:
-        new, old = Correction.of(totals, self.card.calibration[0]), self.correction_in_use
-        self.correction = new.replaced(old.covariance[..., 0, 0] < new.covariance[..., 0, 0], old)
+        new = Correction.of(totals, self.network, self.card.calibration[0])
+        old = self.correction_in_use
+        self.correction = new.replaced(np.max(new.variance - old.variance, axis=-1) > 0, old)
 
     @property
     def correction_in_use(self) -> Correction:
         return self.correction or Correction.unknown(self.network)
+
+    def corrected(self, draws: PathNoise) -> PathNoise:
+        """Return these draws for paths that carry any correction."""
+        return self.correction.applied(self.network, draws) if self.correction else draws
 
     def note_uncorrected(self, *plans: np.ndarray) -> None:
         """Give notice if the plans (H, O, A) set a treatment whose effect was never checked."""
@@ -492,7 +498,8 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
         )
 
     def to_onnx(self) -> OnnxFile:
-        return twin_as_onnx(self)
+        correction = self.correction.next_step(self.network) if self.correction else None
+        return twin_as_onnx(self, correction)
 
 
 def _schedule_of(options: TwinOptions) -> Schedule:

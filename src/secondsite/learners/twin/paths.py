@@ -33,6 +33,8 @@ from secondsite.learners.twin.layers import (
     Care,
     Values,
     gap_band,
+    gap_features,
+    gap_ratio,
     visits_on_the_way,
 )
 from secondsite.learners.twin.network import TwinNetwork, TwinState
@@ -53,6 +55,7 @@ class PathNoise:
     known: Tensor | None = None  # (H, O, 1, M) true where `values` was inferred from a record
     # (H, P, A, M + 1) what the twin misses of a dose's effect, by the steps since; see `Correction`
     correction: Tensor | None = None
+    gap_slope: Tensor | None = None  # (P, A, M + 1) its change at lag 0 with the log of a gap
 
 
 def paired_draws(network: TwinNetwork, steps: int, origins: int) -> PathNoise:
@@ -177,8 +180,9 @@ def roll(
     `plan` (H, O, A) holds scaled doses, and NaN where usual care decides. `hours` (H, O) are the
     lengths of the steps of a twin of visits, which by default are its usual gap.
 
-    Any correction in `draws` applies to the plan's departures from usual care. At the first step
-    those are from the `recorded` doses (O, A), and in a counterfactual from the replayed ones.
+    Any correction in `draws` applies to the plan's departures from usual care. In a counterfactual
+    those are from the replayed doses, and at first from the `recorded` ones (O, A), since its draws
+    hold whatever the twin misses of their effect.
     """
     departures: list[Tensor] = []  # the latest comes first
     scaling, paths = network.scaling, draws.values.shape[2]
@@ -200,12 +204,15 @@ def roll(
         logit_shift: Tensor | float = 0.0
         if draws.correction is not None:
             unplanned = expected_doses(care) if draws.known is None else usual
-            if at == 0 and recorded is not None:
+            if at == 0 and recorded is not None and draws.known is not None:
                 unplanned = recorded[:, None].expand_as(doses)
             departures.insert(0, (planned - unplanned).nan_to_num(0.0))
             shift = torch.einsum(
                 "lopa,lpam->opm", torch.stack(departures), draws.correction[: at + 1]
             )
+            if draws.gap_slope is not None:
+                log_gap = gap_features(gap_ratio(gap, network.settings.usual_gap, doses))[..., :1]
+                shift += log_gap * torch.einsum("opa,pam->opm", departures[0], draws.gap_slope)
             expected = replace(expected, mean=expected.mean + expected.width * shift[..., :-1])
             logit_shift = shift[..., -1]
         values = steps.advance(doses, gap, expected, draws.values[at], draws.measuring[at])

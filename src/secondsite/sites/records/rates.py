@@ -29,7 +29,7 @@ STALE_HOURS = 24  # a rate that is not charted for longer may have ended with no
 
 _STOPPED = r"^(off|stop(ped)?|paused?|held|on hold|discontinued|d/?c('?d)?)\.?$"
 _RATE_NAME = (
-    r"\b(rate|infusion|drip|peep|procedure start)\b"
+    r"\b(rate|peep|(infusion|procedure) start)\b"
     r"|\b(ng|mcg|ug|μg|mg|units?|ml) (per )?(kg (per )?)?(min|h|hr|hour)\b"
 )
 
