@@ -63,5 +63,7 @@ def test_compiled_paths_are_those_of_torch(settings, treatments, shared):
         with torch.set_grad_enabled(not compiled):
             assert CompiledSteps.can_run(network) == compiled
             steps = roll(network, origin, usual_care(network, 4), draws, hours, risk=True)
-            found.append([(*drawn(step), vars(step.twin_state.inputs)) for step in steps])
+            found.append(
+                [(*drawn(step), vars(step.twin_state.inputs.map(torch.clone))) for step in steps]
+            )
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)

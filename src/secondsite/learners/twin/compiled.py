@@ -25,7 +25,7 @@ Array = np.ndarray
 class CompiledSteps:
     """One run of paths from the states `start` (O, P, ·), within `limits` (2, O, 1, M).
 
-    It keeps the latest state in a few whole arrays, of which `twin_state` has views.
+    The inputs in `twin_state` are views of two arrays, which each step overwrites.
     """
 
     def __init__(self, network: TwinNetwork, start: TwinState, limits: Tensor) -> None:
@@ -38,7 +38,7 @@ class CompiledSteps:
         scales = scaling.dynamic, scaling.steady, scaling.drift, scaling.tick, network.staleness
         usual_odds = scaling.frequency.logit(1e-3) + network.measuring.bias
         self.scales, self.habits = torch.stack(scales), torch.stack([*network.habits, usual_odds])
-        self.table: Tensor | None = None
+        self.layers: list[Tensor] = []  # of the risk, once that is asked for
 
     @staticmethod
     def can_run(network: TwinNetwork) -> bool:
@@ -46,25 +46,30 @@ class CompiledSteps:
         return plain and not (torch.is_grad_enabled() or network.transition_module)
 
     def next_values(self, doses: Tensor, hours: Tensor | None) -> Values:
-        decoded = self.network.decoded(self.twin_state, doses, hours).unflatten(-1, (DECODED, -1))
-        mean, stretch, sd, width = found = decoded.new_empty(4, *self.twin_state.inputs.last.shape)
-        _next_values(*_arrays(found, decoded, self.channels, self.fading, self.scales))
-        return Values(mean, stretch, sd, width)
+        network, shape = self.network, self.twin_state.inputs.last.shape
+        if network.by_visit or doses.numel():
+            paths, decoded = shape[1], network.decoded(self.twin_state, doses, hours)
+        else:  # until its first step, every path from an origin is the same
+            paths = 1 if self.twin_state.state.stride(1) == 0 else shape[1]
+            decoded = network.decoder(self.joined[:, :paths])
+        found = decoded.new_empty(4, shape[0], paths, shape[2])
+        past = self.channels[:, :paths], self.fading[:, :paths]
+        _next_values(*_arrays(found, decoded.unflatten(-1, (DECODED, -1)), *past, self.scales))
+        return Values(*found.expand(4, *shape))
 
     def advance(
         self, doses: Tensor, hours: Tensor | None, expected: Values, z: Tensor, u: Tensor
     ) -> Tensor:
-        network, before = self.network, (self.channels, self.fading)
+        network, values = self.network, expected.sd.new_empty(expected.sd.shape)
         odds = self.joined @ network.measuring.weight.T
-        least = u.logit().expand(-1, -1, odds.shape[-1])
-        values, self.channels, self.fading = map(torch.empty_like, (odds, *before))
+        z, least = (draws.expand(-1, *odds.shape[1:]) for draws in (z, u.logit()))
         _values(*_arrays(values, expected.mean, expected.stretch, expected.sd, z, self.limits))
         given = values, odds, least, self.scales, self.habits
-        _following(*_arrays(self.channels, self.fading, *before, *given))
+        _following(*_arrays(self.channels, self.fading, *given))
 
-        state = network.encoder(self.channels.flatten(2))
+        state, between = network.encoder(self.channels.flatten(2)), network.between(doses, hours)
         from_inputs, from_memory, *biases = network.gru.parameters()
-        driven = torch.cat([state, network.between(doses, hours)], dim=-1) @ from_inputs.T
+        driven = (torch.cat([state, between], -1) if between.numel() else state) @ from_inputs.T
         recalled, joined = self.twin_state.memory @ from_memory.T, torch.empty_like(self.joined)
         _gru(*_arrays(joined, self.joined, state, driven, recalled, *biases))
         (last, fresh, recency, change), fading = self.channels.unbind(2), self.fading.unbind(2)
@@ -77,18 +82,20 @@ class CompiledSteps:
         network, ensemble = self.network, self.network.ensemble
         if ensemble is None:
             return network.logit(self.twin_state)
-        if self.table is None:
-            # What each variable adds to each hidden unit: by its value at each knot, by its mean
-            # at each knot, and by its recency.
+        if not self.layers:
+            # The table has what each variable adds to each hidden unit: by its value at each knot,
+            # by its mean at each knot, and by its recency.
             probes = torch.block_diag(*[torch.tensor(KNOTS)[:, None]] * 2, torch.ones(1, 1))
             weights = ensemble.hidden.weight.flatten(0, 1).permute(2, 1, 0).contiguous()
-            self.table = (piecewise_linear(probes[..., None]) @ weights).contiguous()
-        summed = self.joined.new_empty(self.joined.shape[:2])
-        layers = self.table, ensemble.hidden.bias.flatten(), ensemble.weight.flatten()
-        _ensemble(*_arrays(summed, self.channels, self.fading, *layers))
-        (weight,), bias = network.risk_layer()
-        weight, members = weight * network.mask, (summed + ensemble.bias.sum()) / len(ensemble.bias)
-        return self.joined[..., : len(weight) - 1] @ weight[:-1] + weight[-1] * members + bias
+            table = (piecewise_linear(probes[..., None]) @ weights).contiguous()
+            (weight,), bias = network.risk_layer()
+            head, share = (weight * network.mask).tensor_split([-1])
+            outputs = share / len(ensemble.bias) * ensemble.weight.flatten()
+            bias = bias + share * ensemble.bias.mean()
+            self.layers = [head, bias, table, ensemble.hidden.bias.flatten(), outputs]
+        (head, bias, *rest), summed = self.layers, self.joined.new_empty(self.joined.shape[:2])
+        _ensemble(*_arrays(summed, self.channels, self.fading, *rest))
+        return self.joined[..., : len(head)] @ head + summed + bias
 
 
 def _arrays(*tensors: Tensor) -> list[Array]:
@@ -101,6 +108,7 @@ kernel = partial(Kernel, fastmath={"contract", "reassoc", "nsz"})
 ZERO, HALF, ONE, TWO, LOG_2, LARGEST = map(F, (0, 0.5, 1, 2, math.log(2), 80))
 LINEAR, SPAN, SD_RANGE, FURTHEST = map(F, (LINEAR_RANGE, RECENCY_STEPS, LOG_SD_RANGE, MAX_EXPONENT))
 FADING, CUTS = np.array(DECAYS, F), np.array(KNOTS, F)
+TOP = F(len(KNOTS) - 2)  # the last span between knots
 LAST, FRESH, RECENCY, CHANGE = range(4)  # the channels
 DYNAMIC, STEADY, DRIFT, TICK, STALENESS = range(5)  # the scales
 # Taylor series from their highest power: of e^x, and of 2 atanh(x) / x in x².
@@ -179,8 +187,6 @@ def _values(found: Array, mean: Array, stretch: Array, sd: Array, z: Array, limi
 def _following(
     now: Array,
     fading: Array,
-    before: Array,
-    faded: Array,
     values: Array,
     odds: Array,
     least: Array,
@@ -189,28 +195,29 @@ def _following(
 ) -> None:
     """`Scaling.following`, where a value is seen if its log odds of that exceed the `least`."""
     size = now.shape[3]
-    for o in range(now.shape[0]):
+    scaled = np.empty(size, F)
+    for path in range(now.shape[0] * now.shape[1]):
+        o, p = divmod(path, now.shape[1])  # with a loop for each, one below is not vectorised
         drawn = o % len(least)
-        for p in range(now.shape[1]):
-            for j in range(size):
-                now[o, p, LAST, j] = _compress(values[o, p, j])
-            for j in range(size):
-                fresh, recency = before[o, p, FRESH, j], before[o, p, RECENCY, j]
-                last, earlier = before[o, p, LAST, j], F(recency > ZERO)
-                habit = habits[0, j] * fresh + habits[1, j] * recency + habits[2, j] * earlier
-                measured = F(least[drawn, p, j] < odds[o, p, j] + habit + habits[3, j])
-                seen = fresh + scales[DYNAMIC, j] * (measured - fresh)
-                moved = seen * (now[o, p, LAST, j] - last)
-                change = moved * earlier * scales[DYNAMIC, j] / scales[DRIFT, j]
-                now[o, p, LAST, j] = last + moved
-                now[o, p, CHANGE, j] = before[o, p, CHANGE, j] * (ONE - seen) + change
-                now[o, p, FRESH, j] = renewed = max(seen, earlier * scales[STEADY, j])
-                now[o, p, RECENCY, j] = max(SPAN * recency / (SPAN + recency), renewed)
-            for j in range(size):
-                last, ever = now[o, p, LAST, j], F(now[o, p, RECENCY, j] > ZERO)
-                for k in range(len(FADING)):
-                    fading[o, p, 0, k, j] = last + FADING[k] * faded[o, p, 0, k, j]
-                    fading[o, p, 1, k, j] = ever + FADING[k] * faded[o, p, 1, k, j]
+        for j in range(size):
+            scaled[j] = _compress(values[o, p, j])
+        for j in range(size):
+            fresh, recency = now[o, p, FRESH, j], now[o, p, RECENCY, j]
+            last, earlier = now[o, p, LAST, j], F(recency > ZERO)
+            habit = habits[0, j] * fresh + habits[1, j] * recency + habits[2, j] * earlier
+            measured = F(least[drawn, p, j] < odds[o, p, j] + habit + habits[3, j])
+            seen = fresh + scales[DYNAMIC, j] * (measured - fresh)
+            moved = seen * (scaled[j] - last)
+            change = moved * earlier * scales[DYNAMIC, j] / scales[DRIFT, j]
+            now[o, p, LAST, j] = last + moved
+            now[o, p, CHANGE, j] = now[o, p, CHANGE, j] * (ONE - seen) + change
+            now[o, p, FRESH, j] = renewed = max(seen, earlier * scales[STEADY, j])
+            now[o, p, RECENCY, j] = max(SPAN * recency / (SPAN + recency), renewed)
+        for j in range(size):
+            last, ever = now[o, p, LAST, j], F(now[o, p, RECENCY, j] > ZERO)
+            for k in range(len(FADING)):
+                fading[o, p, 0, k, j] = last + FADING[k] * fading[o, p, 0, k, j]
+                fading[o, p, 1, k, j] = ever + FADING[k] * fading[o, p, 1, k, j]
 
 
 @kernel
@@ -242,30 +249,33 @@ def _ensemble(
     up only the variables in which it differs from the paths with the oldest measurement.
     """
     (paths, _, size), units = now.shape[1:], len(bias)
-    inputs, hidden = np.empty((paths, 3, size), F), np.empty((paths, units), F)
-    common, usual = np.empty(units, F), np.empty(units, F)
+    places, hidden = np.empty((3, paths, size), F), np.empty((paths, units), F)
+    common, usual, others = np.empty(units, F), np.empty(units, F), np.empty(paths, np.uint32)
     for o in range(now.shape[0]):
         for p in range(paths):
             for j in range(size):
-                inputs[p, 0, j], inputs[p, 2, j] = now[o, p, LAST, j], now[o, p, RECENCY, j]
-                inputs[p, 1, j] = fading[o, p, 0, 1, j] / max(fading[o, p, 1, 1, j], ONE)
+                mean = fading[o, p, 0, 1, j] / max(fading[o, p, 1, 1, j], ONE)
+                places[0, p, j], places[1, p, j] = _place(now[o, p, LAST, j]), _place(mean)
+                places[2, p, j] = now[o, p, RECENCY, j]
         hidden.fill(0)
         common.fill(0)
         for j in range(size):
-            oldest = 0
+            base, count = (ZERO, ZERO, TWO), 0
             for p in range(paths):
-                oldest = p if inputs[p, 2, j] < inputs[oldest, 2, j] else oldest
-            base = inputs[oldest, 0, j], inputs[oldest, 1, j], inputs[oldest, 2, j]
-            places = _span(base[0], 0), _span(base[1], 1), base[2]
+                if places[2, p, j] < base[2]:
+                    base = places[0, p, j], places[1, p, j], places[2, p, j]
+            for p in range(paths):
+                others[count] = p
+                moved = (places[0, p, j] != base[0]) | (places[1, p, j] != base[1])
+                count += moved | (places[2, p, j] != base[2])
             for unit in range(units):
-                usual[unit] = _added(table, j, unit, places)
+                usual[unit] = _added(table, j, unit, base)
                 common[unit] += usual[unit]
-            for p in range(paths):
-                last, mean, recency = inputs[p, 0, j], inputs[p, 1, j], inputs[p, 2, j]
-                if (last != base[0]) | (mean != base[1]) | (recency != base[2]):
-                    places = _span(last, 0), _span(mean, 1), recency
-                    for unit in range(units):
-                        hidden[p, unit] += _added(table, j, unit, places) - usual[unit]
+            for at in range(count):
+                path = others[at]
+                own = places[0, path, j], places[1, path, j], places[2, path, j]
+                for unit in range(units):
+                    hidden[path, unit] += _added(table, j, unit, own) - usual[unit]
         for p in range(paths):
             total = ZERO
             for unit in range(units):
@@ -274,18 +284,20 @@ def _ensemble(
 
 
 @kernel
-def _added(table: Array, j: int, unit: int, places: tuple) -> F:
-    """Return what variable j adds to a hidden unit, by interpolating between its knots."""
-    (a, share), (b, other), recency = places
-    total = (ONE - share) * table[j, a, unit] + share * table[j, a + 1, unit]
-    total += (ONE - other) * table[j, b, unit] + other * table[j, b + 1, unit]
-    return total + recency * table[j, 2 * len(CUTS), unit]
+def _place(value: F) -> F:
+    """Return the number of spans between knots that lie below a value, with its share of one."""
+    total = ZERO
+    for at in range(len(CUTS) - 1):
+        total += min(max((value - CUTS[at]) * (ONE / (CUTS[at + 1] - CUTS[at])), ZERO), ONE)
+    return total
 
 
 @kernel
-def _span(value: F, block: int) -> tuple[int, F]:
-    """Return the table's row for the knot below a value, and the share of the way to the next."""
-    value, at = min(max(value, CUTS[0]), CUTS[-1]), 0
-    for inner in range(1, len(CUTS) - 1):
-        at += value > CUTS[inner]
-    return block * len(CUTS) + at, (value - CUTS[at]) / (CUTS[at + 1] - CUTS[at])
+def _added(table: Array, j: int, unit: int, places: tuple[F, F, F]) -> F:
+    """Return what variable j adds to a hidden unit, by interpolating between its knots."""
+    total = places[2] * table[j, 2 * len(CUTS), unit]
+    for block in range(2):
+        below = np.floor(places[block]) if places[block] < TOP else TOP  # also if it is NaN
+        row, share = np.uint32(below + F(block * len(CUTS))), places[block] - below
+        total += (ONE - share) * table[j, row, unit] + share * table[j, row + np.uint32(1), unit]
+    return total

@@ -8,9 +8,9 @@ that would explain a real record, and the routes by which a twin of visits reach
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields, replace
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from statistics import NormalDist
 from typing import TypeVar
 
@@ -27,7 +27,7 @@ from secondsite.learners.twin.batches import (
     pack,
 )
 from secondsite.learners.twin.compiled import CompiledSteps
-from secondsite.learners.twin.encoding import compress, expand
+from secondsite.learners.twin.encoding import Inputs, compress, expand
 from secondsite.learners.twin.layers import (
     MOST_SIMULATED_VISITS,
     Care,
@@ -132,9 +132,8 @@ class PathStep:
     doses: Tensor  # what was given, scaled
     expected: Values  # the distribution from which the values were drawn
     values: Tensor  # the standard values, whether or not they were measured
-    twin_state: TwinState
-    logit_shift: Tensor | float  # (O, P) the correction of the risk's logit
-    logit: Tensor | None  # (O, P) the risk's logit with that correction, if it was asked for
+    twin_state: TwinState  # the next step may overwrite its inputs
+    logit: Tensor | None  # (O, P) the risk's logit with any correction, if it was asked for
 
 
 @dataclass
@@ -217,7 +216,7 @@ def roll(
             logit_shift = shift[..., -1]
         values = steps.advance(doses, gap, expected, draws.values[at], draws.measuring[at])
         logit = steps.logit() + logit_shift if risk else None
-        yield PathStep(care, doses, expected, values, steps.twin_state, logit_shift, logit)
+        yield PathStep(care, doses, expected, values, steps.twin_state, logit)
 
 
 def expected_doses(care: Care) -> Tensor:
@@ -327,17 +326,43 @@ def each_chunk(
 @torch.no_grad()
 def _chunks(network: TwinNetwork, stays: Stays, rows: np.ndarray, size: int) -> Iterator[Origins]:
     """Run the network over the stays, and yield the origins in chunks of at most `size`."""
-    scaling, names = network.scaling, network.names
-    stay, done = np.searchsorted(stays.offsets, rows, side="right") - 1, 0
+    stay, lengths = np.searchsorted(stays.offsets, rows, side="right") - 1, stays.lengths
     steps = max(fitting(PREDICTION_STEPS, network), 16 * size)
-    for indices in pack(np.unique(stay), stays.lengths, steps):
-        index = np.arange(done, done := int(np.searchsorted(stay, indices[-1], side="right")))
-        batch = load_batch(stays, indices, names, device_of(network))
-        values, twin_state = batch.values, network.read(batch.values, batch.hours)
-        for part in np.array_split(index, -(-len(index) // size)):
-            at = rows[part] - stays.offsets[stay[part]], np.searchsorted(indices, stay[part])
-            doses = scaling.scale_doses(values[at][:, scaling.given])
-            yield Origins(part, twin_state.map(itemgetter(at)), doses)
+
+    def read(indices: np.ndarray, among: np.ndarray) -> Origins:
+        """Read these stays, and return those of the origins `among` that lie in them."""
+        indices, index = np.sort(indices), among[np.isin(stay[among], indices)]
+        batch = load_batch(stays, indices, network.names, device_of(network))
+        at = rows[index] - stays.offsets[stay[index]], np.searchsorted(indices, stay[index])
+        doses = network.scaling.scale_doses(batch.values[at][:, network.scaling.given])
+        return Origins(index, network.read(batch.values, batch.hours).map(itemgetter(at)), doses)
+
+    for first in range(0, len(rows), count := steps // 4 // size * size):
+        among = np.arange(first, min(first + count, len(rows)))
+        indices = np.unique(stay[among])
+        if network.transition_module:  # its states share their batch's record, and cannot be joined
+            groups: Iterable[Origins] = (
+                read(part, among) for part in pack(indices, lengths, steps)
+            )
+        else:  # stays of similar lengths need little padding
+            indices = indices[np.argsort(lengths[indices], kind="stable")]
+            groups = [_in_order([read(part, among) for part in pack(indices, lengths, steps)])]
+        for found in groups:
+            for at in range(0, len(found.index), size):
+                part = itemgetter(slice(at, at + size))
+                yield Origins(part(found.index), found.twin_state.map(part), part(found.doses))
+
+
+def _in_order(parts: list[Origins]) -> Origins:
+    """Join the origins of a twin with the built-in GRU, in the order of their positions."""
+    order = np.argsort(index := np.concatenate([part.index for part in parts]))
+
+    def joined(name: str) -> Tensor:
+        return torch.cat([attrgetter(name)(part) for part in parts])[order]
+
+    inputs = Inputs(*(joined(f"twin_state.inputs.{field.name}") for field in fields(Inputs)))
+    twin_state = TwinState(inputs, joined("twin_state.state"), joined("twin_state.memory"))
+    return Origins(index[order], twin_state, joined("doses"))
 
 
 TAIL = 0.05  # the share of values that falls outside an interval on each side
