@@ -4,6 +4,7 @@ Each comparison uses the same network, number of batches and threads.
 """
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -35,7 +36,7 @@ network = new_network(SiteFragment("A", "", train, tune), settings)
 def timed_epoch(samples, threads):
     """Time one epoch, always from the same weights and with the same seeds."""
     fresh = copy.deepcopy(network)
-    fit = SiteFit("A", fresh, twin_objective, settings.recipe, AnchorPenalty([]))
+    fit = SiteFit("A", fresh, twin_objective, replace(settings.recipe, large=0), AnchorPenalty([]))
     scaler = torch.GradScaler(enabled=False)
     state = EpochState(fresh, fit.optimiser(), scaler, state_of(fresh), {}, np.inf)
     rng = np.random.default_rng(0)

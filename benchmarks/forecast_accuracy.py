@@ -1,4 +1,4 @@
-"""The seven vitals from every origin at hospital B: a twin against a linear regression.
+"""The seven vitals from a sample of the origins at hospital B: a twin against a linear regression.
 
 forecast_accuracy.py MODEL [PATHS]   for a twin trained on hospital A.
 """
@@ -15,6 +15,7 @@ from secondsite.learners.registry import load
 from secondsite.metrics.forecasts import Forecasts, accuracy
 
 VITALS, HORIZONS = ["HR", "O2Sat", "Temp", "SBP", "MAP", "DBP", "Resp"], [1, 6, 12]
+ORIGINS = 50_000
 
 
 def table(stays):
@@ -45,7 +46,8 @@ def targets(frame, name, ahead):
 twin, paths = load(Path(sys.argv[1]), "auto"), int(sys.argv[2]) if sys.argv[2:] else 100
 train = table(read_site(physionet("A.zip")).parts(twin.card.split_seed)[0])
 stays = read_site(physionet("B-even.zip")).data
-test, origins, means = table(stays), np.arange(len(stays.time)), train.mean().row(0, named=True)
+test, means = table(stays), train.mean().row(0, named=True)
+origins = np.sort(np.random.default_rng(0).permutation(len(stays.time))[:ORIGINS])
 known, unseen = history(train, means), history(test, means)
 
 request = ForecastRequest(np.empty((max(HORIZONS), len(origins), 0)), None, paths, 0)
@@ -58,7 +60,9 @@ for ahead in HORIZONS:
         rows, truth, _ = targets(train, name, ahead)
         weights = np.linalg.lstsq(known[rows], truth)[0]
         rows, truth, carried = targets(test, name, ahead)
-        ends = forecast.filter(variable=name, step=ahead)[rows].select("mean", "lower", "upper")
+        _, places, drawn = np.intersect1d(origins, rows, return_indices=True)
+        rows, truth, carried = rows[drawn], truth[drawn], carried[drawn]
+        ends = forecast.filter(variable=name, step=ahead)[places].select("mean", "lower", "upper")
         columns = np.stack([truth, carried, *ends.to_numpy().T])[..., None]
         scored = Forecasts([name], stays.stay_of_row[rows], np.full(len(rows), ahead), *columns)
         ours = accuracy(scored.errors(), 1)[name]

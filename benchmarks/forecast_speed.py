@@ -1,7 +1,7 @@
-"""The command on 10,000 stays of hospital A, for 12 steps and 100 paths, beside its paths' bare
-matrix products.
+"""The CPU time of forecasting 10,000 stays of hospital A, for 12 steps and 100 paths, beside
+another checkout's.
 
-forecast_speed.py MODEL   for a twin of PhysioNet 2019's variables.
+forecast_speed.py CHECKOUT MODEL   for a twin of PhysioNet 2019's variables that both can read.
 """
 
 import sys
@@ -9,21 +9,22 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-import torch
-from common import command, physionet, seconds
-
-from secondsite.learners.registry import load
+import polars as pl
+from common import HERE, cpu_of, physionet
 
 STAYS, STEPS, PATHS = 10_000, 12, 100
 
+times, frames = [], []
 with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(physionet("A.zip")) as whole:
     whole.extractall(folder, [name for name in whole.namelist() if name.endswith(".psv")][:STAYS])
-    site, out = next(Path(folder).rglob("*.psv")).parent, Path(folder, "out", "forecast.csv")
-    options = "--steps", STEPS, "--paths", PATHS, "--device", "cpu", "--out", out
-    time, memory = command("forecast", sys.argv[1], site, *options)
+    site = next(Path(folder).rglob("*.psv")).parent
+    for name, checkout in (("other", sys.argv[1]), ("this", HERE)):
+        out = Path(folder, name, "forecast.csv")
+        options = "--steps", STEPS, "--paths", PATHS, "--device", "cpu", "--out", out
+        times.append(cpu_of(checkout, "forecast", sys.argv[2], site, *options))
+        frames.append(pl.read_csv(out).select("mean", "lower", "upper").to_numpy())
 
-network = load(Path(sys.argv[1]), "cpu").network
-size = sum(weight.numel() for name, weight in network.named_parameters() if "weight" in name)
-rows, weights = torch.randn(20_000, 256), torch.randn(256, size // 256)
-bare = seconds(lambda: rows @ weights, 9) * STAYS * STEPS * PATHS / len(rows)
-print(f"{time:.0f} s and {memory:.2f} GB; {time / bare:.1f}× one product of all the weights a step")
+theirs, ours = frames
+differs = abs(ours - theirs) > (theirs[:, 2:] - theirs[:, 1:2]) / 1000
+print(f"{times[1]:.0f} CPU-seconds against {times[0]:.0f}, or {times[1] / times[0]:.2f}× the time")
+print(f"{differs.mean():.4%} of the numbers differ by over a thousandth of their interval's width")
