@@ -2,10 +2,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+import truth
 from torch import nn
 
+from secondsite import Twin
 from secondsite.learners.options import TwinOptions
 from secondsite.learners.twin.layers import Blocks
+from secondsite.learners.twin.settings import PRESETS
 from secondsite.storage.checkpoints import EpochFile, JobStore
 from secondsite.training import Fragment, Recipe, TensorSamples, tour
 from secondsite.training.fit import recipe_for
@@ -83,3 +86,13 @@ def test_it_resumes_exactly(tmp_path, monkeypatch):
     torch.nn.init.zeros_(resumed[2].weight)
     tour(resumed, squared_error, [site(200)], RECIPE, checkpoint=checkpoint)
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def test_the_default_twin_follows_it(monkeypatch, few_paths, large_batches):
+    default = PRESETS["default"]
+    monkeypatch.setitem(
+        PRESETS, "default", replace(default, recipe=replace(default.recipe, large=1))
+    )
+    site = truth.site(truth.cohort(truth.NORTH, 60, 0)[1])
+    twin = Twin(width=8, state=4, memory=4, decoding=4).fit(site)
+    assert twin.history_["epoch"].to_list() == [1, 2]

@@ -68,13 +68,14 @@ def load_if_alike(module: nn.Module, stored: Mapping[str, np.ndarray]) -> list[s
 
 def training_settings(recipe: Recipe, journey: Journey) -> dict[str, object]:
     """Return the recipe and the visits as a report lists them."""
-    visits = [f"{v.name} (epoch {v.kept_epoch} of {v.epochs})" for v in journey.visits]
+    visits = []
+    for visit in journey.visits:
+        schedule = ", by the short schedule" * ("short schedule" in (visit.applied or ()))
+        visits.append(f"{visit.name} (epoch {visit.kept_epoch} of {visit.epochs}{schedule})")
     anchored = ", ".join(recipe.anchored) or "all"
     precision = "on CUDA" if recipe.mixed_precision else "never"
     settings = asdict(recipe)
     del settings["large"], settings["muon"]
-    if any("short schedule" in (visit.applied or ()) for visit in journey.visits):
-        settings["short_schedule"] = f"at {recipe.large:,} training samples or more"
     return settings | {
         "anchored": anchored,
         "mixed_precision": precision,
