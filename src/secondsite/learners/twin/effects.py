@@ -231,6 +231,9 @@ class _Steps:
     confounders: np.ndarray  # (N, C) the last values, and whether there are any
     residual: np.ndarray  # (N, M) of the next values, and 0 where they were not measured
     width: np.ndarray  # (N, M) of their forecast, and also 0 there
+    # (N, M + 1) 1 where this step has no value. The twin has then not seen the last dose's effect,
+    # so the correction at lag 0 applies once more.
+    unseen: np.ndarray
     logit: np.ndarray  # (N, 1) of the risk at this step
     log_gap: np.ndarray  # (N, 1) of the time until the next step, in usual gaps
 
@@ -259,7 +262,8 @@ class EffectSums:
         departures = (steps.doses - steps.usual).T
         shift = np.zeros((len(first), sums.shape[1]))
         for departure, correction in zip(departures, estimate, strict=True):
-            shift += _by_band(departure, first) @ correction.T
+            d = _by_band(departure, first)
+            shift += d @ correction.T + steps.unseen * d[:, 1:2] * correction[:, 0]
         width = steps.width
         of_values = steps.residual - width * shift[:, :-1], width, width**2, width > 0
         of_risk = self._risk_terms(np.roll(steps.logit[:, 0], -1) + shift[:, -1], calibration)
@@ -270,7 +274,9 @@ class EffectSums:
         for at, unpredicted in self._unpredicted.items():
             u, d = _by_band(unpredicted, first), _by_band(departures[at], first)
             slopes = np.stack([slope.T @ (band[:, None] * d) for band in u.T], axis=1)
-            slopes -= (shares.T @ u)[..., None] * (slope.T @ d)[:, None]
+            slopes -= (mean := shares.T @ u)[..., None] * (slope.T @ d)[:, None]
+            again = slope * steps.unseen * d[:, 1:2]
+            slopes[..., 0] += again.T @ u - mean * again.sum(0)[:, None]
             scores, weight = self._by_patient(u, residual), noise.T @ u**2
             variance = scores.mT @ scores
             # Few treated patients may agree by chance, as when none of them has the event.
@@ -364,6 +370,7 @@ class EffectSums:
                 torch.cat([last, ever], dim=-1),
                 (scaling.standard(later[..., scaling.measured]) - expected.mean) * measured,
                 expected.width * measured,
+                torch.nn.functional.pad(1 - state.inputs.fresh, (0, 1)),
                 network.logit(state)[..., None],
                 gap_features(gap_ratio(batch.hours, network.settings.usual_gap, doses))[..., :1],
             )

@@ -209,6 +209,9 @@ def roll(
             shift = torch.einsum(
                 "lopa,lpam->opm", torch.stack(departures), draws.correction[: at + 1]
             )
+            if at:  # with no measurement since, the twin has not seen the last step's correction
+                unseen = torch.einsum("opa,pam->opm", departures[1], draws.correction[0])
+                shift[..., :-1] += unseen[..., :-1] * (1 - steps.twin_state.inputs.fresh)
             if draws.gap_slope is not None:
                 log_gap = gap_features(gap_ratio(gap, network.settings.usual_gap, doses))[..., :1]
                 shift += log_gap * torch.einsum("opa,pam->opm", departures[0], draws.gap_slope)
