@@ -120,9 +120,15 @@ class ForecastRequest:
         gaps = twin.correction_in_use.gaps(planned_in(*plans))
         return routes_to(self.ahead, plans, twin.network.settings.usual_gap, gaps)
 
-    def draws(self, twin: TwinModel) -> PathNoise:
+    def draws(self, twin: TwinModel) -> list[PathNoise]:
+        """Return the paths' draws and, if plans are compared, those that show the model's error."""
         steps = max((len(route.hours) for route in self.routes(twin) or ()), default=len(self.plan))
-        return shared_draws(twin.network, steps, self.paths, self.seed)
+        draws = shared_draws(twin.network, steps, self.paths, self.seed)
+        if twin.correction:
+            draws = twin.correction.applied(twin.network, draws)
+        if self.against is None:
+            return [draws]
+        return [draws, twin.correction_in_use.varied(twin.network, draws)]
 
 
 @dataclass(frozen=True)
@@ -206,11 +212,11 @@ class SiteForecast:
         twin, network, request = self.twin, self.twin.network, self.request
         count = len(self.rows) * len(request.plan) * request.paths
         _require_size(twin, count, "paths, steps, times or stays")
-        draws, routes = request.draws(twin), request.routes(twin)
+        draws, routes = request.draws(twin)[0], request.routes(twin)
         ahead = None if request.ahead is None else request.ahead[:, None] / request.time_unit
 
         def work(origins: Origins) -> pl.DataFrame:
-            paths = _simulate(twin, origins, request.plan, draws, routes)
+            paths = _simulate(network, origins, request.plan, draws, routes)
             # Unlike a forecast's bounds, these are not clipped, since that would shift their mean.
             measured = network.scaling.in_units(paths.values)
             values = {"value": torch.cat([measured, _doses_and_risk(twin, paths)], dim=-1)}
@@ -280,7 +286,7 @@ def _forecasts(
         if not request.counterfactual:
             return _forecast(twin, origins, request, shared, routes)
         future = observed_future(network, stays, rows[origins.index], steps)
-        draws = inferred_draws(network, origins.twin_state, future, shared)
+        draws = [inferred_draws(network, origins.twin_state, future, each) for each in shared]
         return _forecast(twin, origins, request, draws, recorded=future.hours)
 
     return each_chunk(work, network, stays, rows, request.paths, "Forecasting")
@@ -299,7 +305,7 @@ def _forecast(
     twin: TwinModel,
     origins: Origins,
     request: ForecastRequest,
-    draws: PathNoise,
+    draws: Sequence[PathNoise],
     routes: list[Route] | None = None,
     recorded: Tensor | None = None,
 ) -> tuple[pl.DataFrame, Tensor]:
@@ -320,7 +326,7 @@ def _forecast(
     times = None if ahead is None else ahead.numpy() / request.time_unit
 
     def run(plan: np.ndarray) -> tuple[Paths, Tensor]:
-        paths = _simulate(twin, origins, plan, draws, routes, recorded)
+        paths = _simulate(network, origins, plan, draws[0], routes, recorded)
         values = interval(network, paths.mean, paths.width, last, not request.counterfactual, ahead)
         return paths, torch.cat([values, over_paths(_doses_and_risk(twin, paths))], dim=-1)
 
@@ -329,7 +335,7 @@ def _forecast(
         return torch.cat([measured, _doses_and_risk(twin, paths)], dim=-1)
 
     def varied(plan: np.ndarray) -> Tensor:
-        found = results(_simulate(twin, origins, plan, draws, routes, recorded, varied=True))
+        found = results(_simulate(network, origins, plan, draws[1], routes, recorded))
         found[..., last.shape[-1] : -1] = 0  # the doses are no estimates of an effect
         return found
 
@@ -369,22 +375,15 @@ def _possible(network: TwinNetwork, triple: Tensor, last: Tensor) -> Tensor:
 
 
 def _simulate(
-    twin: TwinModel,
+    network: TwinNetwork,
     origins: Origins,
     plan: np.ndarray,
     draws: PathNoise,
     routes: list[Route] | None,
     recorded: Tensor | None = None,
-    *,
-    varied: bool = False,
 ) -> Paths:
-    """Simulate the paths from some of the origins, under the plan (H, O, A) of all of them.
-
-    With `varied`, they are the paths that show the model's own error.
-    """
-    network, plan = twin.network, plan[:, origins.index]
-    draws = twin.correction_in_use.varied(network, draws) if varied else twin.corrected(draws)
-    doses = network.scaling.scale_plan(torch.from_numpy(plan).to(origins.doses))
+    """Simulate the paths from some of the origins, under the plan (H, O, A) of all of them."""
+    doses = network.scaling.scale_plan(torch.from_numpy(plan[:, origins.index]).to(origins.doses))
     if routes:
         return paths_along(network, origins, doses, routes, draws)
     return run_paths(network, origins, doses, draws, recorded)

@@ -174,7 +174,7 @@ class Correction:
         values, measuring, treating, dosing = (tensor[:, :, paths] for tensor in noise)
         by_lag = _by_lag(network, groups, draws)
         gap_slope = slopes.to(by_lag) if network.by_visit else None
-        return PathNoise(values, measuring, treating, dosing, draws.known, by_lag, gap_slope)
+        return PathNoise(values, measuring, treating, dosing, None, by_lag, gap_slope)
 
 
 def planned_in(*plans: np.ndarray) -> np.ndarray:

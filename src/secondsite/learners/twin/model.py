@@ -49,7 +49,6 @@ from secondsite.learners.twin.layers import GAP_FEATURES
 from secondsite.learners.twin.live import twin_as_onnx
 from secondsite.learners.twin.modules import Factories, require_functions
 from secondsite.learners.twin.network import USER_LAYERS, TwinNetwork
-from secondsite.learners.twin.paths import PathNoise
 from secondsite.learners.twin.predictor import (
     FEWEST_PHOTOGRAPHS,
     TwinPredictor,
@@ -476,10 +475,6 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
     @property
     def correction_in_use(self) -> Correction:
         return self.correction or Correction.unknown(self.network)
-
-    def corrected(self, draws: PathNoise) -> PathNoise:
-        """Return these draws for paths that carry any correction."""
-        return self.correction.applied(self.network, draws) if self.correction else draws
 
     def note_uncorrected(self, *plans: np.ndarray) -> None:
         """Give notice if the plans (H, O, A) set a treatment whose effect was never checked."""

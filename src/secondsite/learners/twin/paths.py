@@ -502,7 +502,10 @@ def inferred_draws(
                 known[:, None],
             )
         )
-    return PathNoise(*map(torch.stack, zip(*steps, strict=True)))
+    values, measuring, treating, dosing, inferred = map(torch.stack, zip(*steps, strict=True))
+    return PathNoise(
+        values, measuring, treating, dosing, inferred, fresh.correction, fresh.gap_slope
+    )
 
 
 def _uniform(u: Tensor, logit: Tensor, happened: Tensor) -> Tensor:
