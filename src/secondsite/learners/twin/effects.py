@@ -59,6 +59,8 @@ GAP_EXPONENT_ERROR = 0.5
 # The patients who are asked about are seldom just like those in whom an effect was checked, so this
 # share of its heterogeneity does not average out. It was chosen on the simulated hospitals.
 SHARED_HETEROGENEITY = 1 / 3
+# For one patient it goes on at the next lags, by these shares, which were chosen there too.
+PATIENT_HETEROGENEITY = np.array([1, 0.5, 0.25, 0, 0, 0, 0])
 
 
 @dataclass(frozen=True)
@@ -162,13 +164,13 @@ class Correction:
         z = z.reshape(treatments, BANDS + 2, count, -1).transpose(2, 0, 3, 1)
         sizes, axes = np.linalg.eigh(self.covariance)
         error = (axes * np.sqrt(sizes.clip(min=0))[..., None, :]) @ z[..., :BANDS, None]
-        drawn, own = self.estimate + error[..., 0], np.zeros(z[..., :BANDS].shape)
-        own[..., 0] = self.heterogeneity * z[..., BANDS]
+        drawn, own = self.estimate + error[..., 0], (self.heterogeneity * z[..., BANDS])[..., None]
         slope = network.by_visit * GAP_EXPONENT_ERROR * self.estimate[..., 0] * z[..., BANDS + 1]
         drawn[..., 0] -= slope * self.log_gap[..., 0]
         slopes = torch.from_numpy(_coding(network) @ np.concatenate([0 * slope, slope, slope]))
         plain = np.broadcast_to(self.estimate, drawn.shape)
-        groups = np.concatenate([plain, drawn + SHARED_HETEROGENEITY * own, drawn + own])
+        at_site = drawn + own * SHARED_HETEROGENEITY * (LAGS[:-1] == 0)
+        groups = np.concatenate([plain, at_site, drawn + own * PATIENT_HETEROGENEITY])
         paths = np.tile(np.arange(count) % draws.values.shape[2], 3)
         noise = draws.values, draws.measuring, draws.treating, draws.dosing
         values, measuring, treating, dosing = (tensor[:, :, paths] for tensor in noise)
