@@ -32,7 +32,7 @@ def site(rows):
 
 
 @pytest.mark.parametrize(
-    ("samples", "first", "later"), [(199, 15, 15), (200, 5, 3), (400, 3, 2), (10**6, 2, 2)]
+    ("samples", "first", "later"), [(199, 15, 15), (200, 5, 3), (400, 3, 2), (10**6, 3, 2)]
 )
 def test_only_a_large_fragment_gets_fewer_epochs_unless_the_user_gave_them(samples, first, later):
     left_out, given = (TwinOptions(epochs=epochs).applied_to(RECIPE) for epochs in (None, 15))
@@ -95,4 +95,4 @@ def test_the_default_twin_follows_it(monkeypatch, few_paths, large_batches):
     )
     site = truth.site(truth.cohort(truth.NORTH, 60, 0)[1])
     twin = Twin(width=8, state=4, memory=4, decoding=4).fit(site)
-    assert twin.history_["epoch"].to_list() == [1, 2]
+    assert twin.history_["epoch"].to_list() == [1, 2, 3]

@@ -33,9 +33,8 @@ from secondsite.training.objective import CmpForm, Objective, confidence_penalty
 from secondsite.training.samples import Samples, loaded
 
 # The short schedule, for a new model and for a trained one: its epochs at a fragment that is only
-# just large, and its learning rate in multiples of the recipe's.
-FIRST_VISIT, LATER_VISIT = (5, 3.0), (3, 2.0)
-FEWEST_SHORT_EPOCHS = 2
+# just large and at the largest, and its learning rate in multiples of the recipe's.
+FIRST_VISIT, LATER_VISIT = (5, 3, 3.0), (3, 2, 2.0)
 ANNEALING = 0.6  # the last share of that schedule, over which the rate falls to 0
 
 
@@ -103,8 +102,8 @@ def recipe_for(recipe: Recipe, samples: int, *, trained: bool) -> Recipe:
     """Return the recipe for a fragment of so many samples. It keeps `large` only if they are."""
     if not 0 < recipe.large <= samples:
         return replace(recipe, large=0)
-    most, factor = LATER_VISIT if trained else FIRST_VISIT
-    epochs = max(FEWEST_SHORT_EPOCHS, math.ceil(most * recipe.large / samples))
+    most, fewest, factor = LATER_VISIT if trained else FIRST_VISIT
+    epochs = max(fewest, math.ceil(most * recipe.large / samples))
     epochs, rate = min(epochs, recipe.epochs), factor * recipe.learning_rate
     # So few epochs of so much data do not overfit, and only the last ends at a low rate.
     return replace(
