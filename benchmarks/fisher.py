@@ -2,7 +2,7 @@
 
 The exact gradient of every step would take hours. The estimate is therefore compared with exact
 gradients on a small subset. On a whole fragment, a third of the hospital, it is compared with an
-unbiased reference of 6,000 passes.
+unbiased reference that has 15 times as many passes.
 """
 
 from unittest.mock import patch
@@ -22,7 +22,6 @@ from secondsite.learners.twin.settings import PRESETS
 from secondsite.sites import splits
 from secondsite.sites.site import SiteFragment
 from secondsite.training import loop, signed_fisher
-from secondsite.training.fit import recipe_for
 
 torch.set_num_threads(1)
 train, tune, _ = read_site(physionet("A.zip")).parts(0)
@@ -53,6 +52,5 @@ subset = whole.select(whole.offsets[1:] <= 6000)
 exact = exact_fisher(twin.network, twin_objective, StaySamples(subset, twin.network))
 error = median_error(estimate(subset, passes, 0), exact)
 print(f"median error on {len(subset.time):,} steps, against exact gradients: {error:.1%}")
-short = recipe_for(settings.recipe, len(whole.time), trained=True).fisher_passes
-error = median_error(estimate(whole, short, 0), estimate(whole, 15 * passes, 1))
+error = median_error(estimate(whole, passes, 0), estimate(whole, 15 * passes, 1))
 print(f"median error on {len(whole.time):,} steps, against the long reference: {error:.1%}")
