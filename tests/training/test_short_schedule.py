@@ -5,7 +5,7 @@ import torch
 import truth
 from torch import nn
 
-from secondsite import Twin
+from secondsite import Twin, load
 from secondsite.learners.options import TwinOptions
 from secondsite.learners.twin.layers import Blocks
 from secondsite.learners.twin.settings import PRESETS
@@ -88,7 +88,7 @@ def test_it_resumes_exactly(tmp_path, monkeypatch):
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
-def test_the_default_twin_follows_it(monkeypatch, few_paths, large_batches):
+def test_the_default_twin_follows_it(tmp_path, monkeypatch, few_paths, large_batches):
     default = PRESETS["default"]
     monkeypatch.setitem(
         PRESETS, "default", replace(default, recipe=replace(default.recipe, large=1))
@@ -96,3 +96,5 @@ def test_the_default_twin_follows_it(monkeypatch, few_paths, large_batches):
     site = truth.site(truth.cohort(truth.NORTH, 60, 0)[1])
     twin = Twin(width=8, state=4, memory=4, decoding=4).fit(site)
     assert twin.history_["epoch"].to_list() == [1, 2, 3]
+    twin.save(tmp_path / "twin.safetensors")
+    assert load(tmp_path / "twin.safetensors").get_params()["epochs"] is None

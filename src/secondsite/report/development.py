@@ -399,6 +399,8 @@ def _visits(visits: Sequence["Visit"]) -> list[str]:
         "Fisher anchor": "A Fisher anchor held the weights near those of earlier training{}.",
         "confidence penalty": "Confident mistakes were penalised{}.",
         "shortened step": "For lack of tune data to check it, only part of the change was kept{}.",
+        "short schedule": "As the data were large, a short schedule with the Muon optimiser and a "
+        "falling learning rate was followed{}, and its last epoch was kept.",
     }
     text += [words.format(share(used[name])) for name, words in sentences.items() if used[name]]
     if unused := [name for name in list(sentences)[:3] if not used[name]]:

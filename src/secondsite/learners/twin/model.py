@@ -304,10 +304,12 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
 
     def learner_settings(self) -> dict[str, Any]:
         settings, keys = self.network.settings, [visit.key for visit in self.journey.visits]
+        short = any("short schedule" in (visit.applied or ()) for visit in self.journey.visits)
         return {
             "rounds": keys.count(keys[-1]) if keys else 1,  # a consortium's nodes know only theirs
             **{name: getattr(settings, name) for name in ("preset", *TWIN_SIZES)},
             **{name: getattr(settings.recipe, name) for name in RECIPE_SETTINGS},
+            **({"epochs": None} if short and settings.recipe.large else {}),  # which keeps it on
             **{str(name): value for name, value in self.schedule.items()},
             **self.network.factories,
         }
