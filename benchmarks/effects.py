@@ -23,7 +23,7 @@ from secondsite.datasets.simulated_stays import (
     WARNING_HOURS,
 )
 
-STAYS, ASKED, POPULATION, AT, STEPS, PATHS = 5000, 1000, 60_000, 8, 6, 24
+STAYS, ASKED, POPULATION, AT, STEPS = 5000, 1000, 60_000, 8, 6
 END = AT - 1 + STEPS
 common.no_figures()
 logging.disable(logging.WARNING)
@@ -63,12 +63,12 @@ def trained(hospitals, seed):
         return secondsite.load(secondsite.recalibrate(twin, east, resamples=0))
 
 
-def averages(twin, cohort):
+def averages(twin, cohort, seed):
     """The twin's average effects of six doses against none."""
     site = truth.site(replace(cohort, lengths=cohort.lengths * (cohort.onset >= AT)))
     for treatment in EFFECTS:
         plans = {"plan": truth.plan(STEPS, **{treatment: 1}), "against": truth.plan(STEPS)}
-        found = secondsite.forecast(twin, site, steps=STEPS, at=AT, paths=PATHS, **plans)
+        found = secondsite.forecast(twin, site, steps=STEPS, at=AT, seed=seed, **plans)
         yield found.average.filter(step=STEPS).with_columns(treatment=pl.lit(treatment))
 
 
@@ -107,7 +107,7 @@ def main(seeds=20, confounding=0):
     east, found = hospitals[-1], []
     for seed in range(seeds):
         twin, asked = trained(hospitals, seed), truth.cohort(east, ASKED, [seed, 3])
-        found += averages(twin, asked[1])
+        found += averages(twin, asked[1], seed)
         if not seed and not confounding:
             counterfactual(twin, east, *asked)
             planner(twin, east, *truth.cohort(east, 2 * ASKED, [seed, 4]))

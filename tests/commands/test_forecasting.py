@@ -4,13 +4,15 @@ import numpy as np
 import polars as pl
 import pytest
 import truth
-from builders import first_stays, records, write
+from builders import first_stays, read_site, records, write
 from polars.testing import assert_frame_equal
+from scipy.special import expit
 
 import secondsite
 from secondsite import InputError
 from secondsite.estimators import Twin, load
 from secondsite.forecasting.forecast import forecast_frame, single_paths
+from secondsite.learners.twin.intervals import calibrate_measuring
 
 NOISE, COHORT = truth.cohort(truth.NORTH, 400, 1)
 SITE, ROWS = truth.site(COHORT), COHORT.records("north")
@@ -367,3 +369,20 @@ def test_treatments_that_are_words_negative_always_given_or_never():
     options = {"at": AT, "steps": 2, "allow_rare": True, "max_dose": {"removal": 300}}
     found = secondsite.plan(numbers, rows, target="Weight=:0", **options).plan
     assert found["removal"].cast(float, strict=False).min() == -300
+
+
+def test_after_recalibration_paths_order_tests_as_often_as_the_site_does(skilled):
+    twin, stays = (
+        load(skilled).model_,
+        read_site(truth.site(truth.cohort(truth.EAST, 200, 0)[1])).data,
+    )
+    at = [variable.name for variable in twin.network.measurements].index("Lactate")
+
+    def expected():
+        logits = twin.by_row(stays, twin.network.usual_measuring, len(twin.network.measurements))
+        return expit(logits[:, at]).mean()
+
+    observed = np.isfinite(stays.aligned(["Lactate"], np.arange(len(stays.time)))).mean()
+    assert expected() > 1.5 * observed
+    calibrate_measuring(twin, stays)
+    assert expected() == pytest.approx(observed, rel=0.05)

@@ -1,7 +1,8 @@
-"""Calibrate a twin's forecast intervals, and the correlation of its noise, on held-out stays."""
+"""Calibrate a twin's intervals, its noise and its habits of measuring, on held-out stays."""
 
 import numpy as np
 import torch
+from scipy.special import expit
 from threadpoolctl import threadpool_limits
 
 from secondsite.arguments import PATHS
@@ -41,6 +42,7 @@ USUAL_OPTIMISM, OPTIMISM_VISITS = 1.05, 200
 NEIGHBOUR_FACTOR = 1.35  # horizons within this factor of each other pool their errors
 ENOUGH_ERRORS = 400  # more distant horizons are pooled too, until there are this many errors
 ENOUGH_PAIR_ERRORS = 1000  # the same for visits, each of which is in several pairs
+MEASURING_STEPS = 8
 ENOUGH_PAIRS = 30  # the joint measurements that are needed to estimate a correlation
 
 Errors = tuple[np.ndarray, np.ndarray]  # (N, M) errors, and (N,) a row of the stay of each
@@ -92,6 +94,31 @@ def calibrate_intervals(twin: TwinPredictor, stays: Stays, trained: Stays | None
         if count_patients(np.concatenate(patients)) >= limit:
             bounds = _bounds(errors, patients, logs, enough, limit)
             network.bounds[:, :, variable] = torch.from_numpy(bounds)
+
+
+@torch.no_grad()
+def calibrate_measuring(twin: TwinPredictor, stays: Stays) -> None:
+    """Shift the log odds of measuring each variable, so that paths order tests as this site does.
+
+    A test that is ordered raises the risk, so paths with another site's habits have wrong risks.
+    A variable that too few of these patients have counts as never measured.
+    """
+    network, limit = twin.network, stays.limits.min_patients
+    stays = stays.select(np.random.default_rng(0).permutation(len(stays)) < MAX_CALIBRATION_STAYS)
+    patient = patient_numbers(stays)[stays.stay_of_row]
+    goes_on = stays.steps_after(np.arange(len(patient))) > 0
+    if count_patients(patient[goes_on]) < max(MIN_TUNE_PATIENTS, limit):
+        return
+    logits = twin.by_row(stays, network.usual_measuring, len(network.measurements))[goes_on]
+    following = np.flatnonzero(goes_on) + 1
+    seen = ~np.isnan(stays.aligned([v.name for v in network.measurements], following))
+    counts = seen.sum(0) * [count_patients(patient[following[rows]]) >= limit for rows in seen.T]
+    shift = np.zeros(len(counts), np.float32)
+    for _ in range(MEASURING_STEPS):  # Newton's method, with a standard normal prior
+        chance = expit(logits + shift)
+        step = (counts - chance.sum(0) - shift) / ((chance * (1 - chance)).sum(0) + 1)
+        shift += step.clip(-1, 1)
+    network.measuring.bias += torch.from_numpy(shift).to(network.bounds) * network.scaling.dynamic
 
 
 def _first_steps(twin: TwinPredictor, stays: Stays) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

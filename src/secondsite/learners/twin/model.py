@@ -44,7 +44,7 @@ from secondsite.learners.twin.fit import (
     photo_encoder,
     readable,
 )
-from secondsite.learners.twin.intervals import calibrate_intervals
+from secondsite.learners.twin.intervals import calibrate_intervals, calibrate_measuring
 from secondsite.learners.twin.layers import GAP_FEATURES
 from secondsite.learners.twin.live import twin_as_onnx
 from secondsite.learners.twin.modules import Factories, require_functions
@@ -454,10 +454,11 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
     @one_thread()
     def finish_averaging(self, tune: Stays) -> None:
         choose_blend_weight(self, tune)
-        self.calibrate_intervals(tune)
+        calibrate_intervals(self, self.readable(tune))
 
     def calibrate_intervals(self, data: Stays) -> None:
-        calibrate_intervals(self, self.readable(data))
+        calibrate_measuring(self, data := self.readable(data))
+        calibrate_intervals(self, data)
 
     @property
     def gives_effects(self) -> bool:

@@ -178,11 +178,11 @@ class TwinPredictor:
         return self.network.settings.recipe
 
     def features(self, data: Stays) -> np.ndarray:
-        return self._by_row(data, self.network.features, len(self.network.mask))
+        return self.by_row(data, self.network.features, len(self.network.mask))
 
     def logits(self, data: Stays) -> np.ndarray:
         logit = self.network.logit
-        return self._by_row(data, lambda state: logit(state)[..., None], 1).astype(np.float64)
+        return self.by_row(data, lambda state: logit(state)[..., None], 1).astype(np.float64)
 
     def component_logits(self, stays: Stays) -> np.ndarray:
         """Return the (R, 2) logits of the risk head and of the static ensemble, unblended."""
@@ -191,14 +191,14 @@ class TwinPredictor:
             features = self.network.features(state)
             return torch.cat([self.network.head(features[..., :-1]), features[..., -1:]], dim=-1)
 
-        return self._by_row(stays, both, 2).astype(np.float64)
+        return self.by_row(stays, both, 2).astype(np.float64)
 
     def risks(self, stays: Stays) -> np.ndarray:
         """Return the (R,) calibrated risk at each step."""
         return self.card.risks(self.logits(stays))[:, 0]
 
     @torch.no_grad()
-    def _by_row(self, stays: Stays, read: Callable[[TwinState], Tensor], width: int) -> np.ndarray:
+    def by_row(self, stays: Stays, read: Callable[[TwinState], Tensor], width: int) -> np.ndarray:
         rows = np.empty((len(stays.time), width), np.float32)
         for batch, state in self.passes(stays):
             rows[batch.rows] = read(state)[batch.real].cpu().numpy()
@@ -206,4 +206,4 @@ class TwinPredictor:
 
     def states(self, stays: Stays) -> np.ndarray:
         """Return the (R, state) output of the encoder at each step, s_t."""
-        return self._by_row(stays, lambda found: found.state, self.network.settings.state)
+        return self.by_row(stays, lambda found: found.state, self.network.settings.state)
