@@ -56,11 +56,11 @@ NEWTON_STEPS = 4  # the risk's equations are not linear in the correction
 # At another gap between visits than it was checked at, a correction may be the same or be in
 # proportion to the gap. This is the error of that exponent.
 GAP_EXPONENT_ERROR = 0.5
-# The patients who are asked about are seldom just like those in whom an effect was checked, so this
-# share of its heterogeneity does not average out. It was chosen on the simulated hospitals.
-SHARED_HETEROGENEITY = 1 / 3
-# For one patient it goes on at the next lags, by these shares, which were chosen there too.
+# The shares of an effect's heterogeneity that count as error in each band: for one patient, and for
+# a site, whose patients are seldom just like those in whom the effect was checked. They were chosen
+# on the simulated hospitals.
 PATIENT_HETEROGENEITY = np.array([1, 0.5, 0.25, 0, 0, 0, 0])
+SHARED_HETEROGENEITY = PATIENT_HETEROGENEITY.clip(max=1 / 3)
 
 
 @dataclass(frozen=True)
@@ -169,7 +169,7 @@ class Correction:
         drawn[..., 0] -= slope * self.log_gap[..., 0]
         slopes = torch.from_numpy(_coding(network) @ np.concatenate([0 * slope, slope, slope]))
         plain = np.broadcast_to(self.estimate, drawn.shape)
-        at_site = drawn + own * SHARED_HETEROGENEITY * (LAGS[:-1] == 0)
+        at_site = drawn + own * SHARED_HETEROGENEITY
         groups = np.concatenate([plain, at_site, drawn + own * PATIENT_HETEROGENEITY])
         paths = np.tile(np.arange(count) % draws.values.shape[2], 3)
         noise = draws.values, draws.measuring, draws.treating, draws.dosing
