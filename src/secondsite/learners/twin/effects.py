@@ -52,6 +52,7 @@ BANDS = len(LAGS) - 1
 # The covariance before any data. Over a band, a usual dose may be off by a width, or by a logit.
 PRIOR = np.diag(1.0 / np.diff(LAGS) ** 2)
 ERROR_DRAWS = 24
+DECIMALS = 10
 NEWTON_STEPS = 4  # the risk's equations are not linear in the correction
 # At another gap between visits than it was checked at, a correction may be the same or be in
 # proportion to the gap. This is the error of that exponent.
@@ -98,12 +99,11 @@ class Correction:
             gain = joint @ np.linalg.pinv(slopes @ joint + variance, hermitian=True)
             estimate = (gain @ (sums[..., :1] + slopes @ estimate[..., None]))[..., 0]
         origins, squares = totals(EffectSums.differences)
-        return cls(
-            estimate,
-            covariance=PRIOR - gain @ joint.mT,
-            heterogeneity=np.sqrt(squares / origins.clip(min=1)),
-            log_gap=sums[..., 2] / sums[..., 1].clip(min=1e-9),
-        )
+        heterogeneity = np.sqrt(squares / origins.clip(min=1))
+        log_gap = sums[..., 2] / sums[..., 1].clip(min=1e-9)
+        # Masked totals differ from plain ones in their last bits, which a model's file should not.
+        parts = estimate, PRIOR - gain @ joint.mT, heterogeneity, log_gap
+        return cls(*(part.round(DECIMALS) + 0.0 for part in parts))
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, np.ndarray], network: TwinNetwork) -> Self:
@@ -128,7 +128,7 @@ class Correction:
         """Return the successive gaps, in usual ones, at which the effects of the `planned`
         treatments (A,) were checked. The correction holds only for a route that has them too."""
         known = (1 - self.variance / PRIOR.diagonal())[planned]
-        if not known.any():
+        if not (known := known * (known > 1e-3)).any():
             return None
         logs = (known * self.log_gap[planned]).sum((0, 1)) / known.sum((0, 1)).clip(min=1e-9)
         return np.exp(logs).repeat(np.diff(LAGS))

@@ -473,7 +473,7 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
     def correct_effects(self, totals: Totals) -> None:
         new = Correction.of(totals, self.network, self.card.calibration[0])
         old = self.correction_in_use
-        self.correction = new.replaced(np.max(new.variance - old.variance, axis=-1) > 0, old)
+        self.correction = new.replaced(np.max(new.variance - old.variance, axis=-1) > 1e-9, old)
 
     @property
     def correction_in_use(self) -> Correction:
