@@ -118,7 +118,8 @@ def calibrate_measuring(twin: TwinPredictor, stays: Stays) -> None:
         chance = expit(logits + shift)
         step = (counts - chance.sum(0) - shift) / ((chance * (1 - chance)).sum(0) + 1)
         shift += step.clip(-1, 1)
-    network.measuring.bias += torch.from_numpy(shift).to(network.bounds) * network.scaling.dynamic
+    bias = network.measuring.bias
+    bias.add_(torch.from_numpy(shift).to(bias) * network.scaling.dynamic)
 
 
 def _first_steps(twin: TwinPredictor, stays: Stays) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
