@@ -52,7 +52,7 @@ known, unseen = history(train, means), history(test, means)
 
 request = ForecastRequest(np.empty((max(HORIZONS), len(origins), 0)), None, paths, 0)
 wanted = pl.col("variable").is_in(VITALS) & pl.col("step").is_in(HORIZONS)
-forecast = pl.concat(p.filter(wanted) for p in forecast_stays(twin, stays, origins, request))
+forecast = pl.concat(p.filter(wanted) for p, _ in forecast_stays(twin, stays, origins, request))
 for ahead in HORIZONS:
     print(f"{ahead} h: MSE as a share of the carried value's, twin and regression; coverage; width")
     found = []

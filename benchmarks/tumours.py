@@ -46,7 +46,7 @@ def twin_forecaster(train, tune, seed):
 
         def forecast(plan):
             chunks = forecast_stays(twin, stays, rows, ForecastRequest(plan, None, PATHS, seed))
-            return pl.concat(p.filter(variable="volume", step=len(plan))["mean"] for p in chunks)
+            return pl.concat(p.filter(variable="volume", step=len(plan))["mean"] for p, _ in chunks)
 
         return forecast
 

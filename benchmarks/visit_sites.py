@@ -7,7 +7,7 @@ from common import real_data
 import secondsite
 from secondsite.learners.fit import fit, read_for, with_tests
 from secondsite.learners.options import options_of
-from secondsite.learners.twin.paths import forecast_pairs
+from secondsite.learners.twin.routes import forecast_pairs
 
 FOLDS = 5
 

@@ -23,7 +23,7 @@ from secondsite.federation.flower.superlink import fedavg
 from secondsite.federation.node import Node
 from secondsite.forecasting.forecast import forecast_frame, single_paths
 from secondsite.learners.options import TwinOptions
-from secondsite.learners.twin.paths import routes_to
+from secondsite.learners.twin.routes import routes_to
 from secondsite.storage.model_file import read_model_file
 
 pytestmark = pytest.mark.slow

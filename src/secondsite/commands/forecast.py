@@ -133,7 +133,7 @@ def forecast(
         raise InputError("A chart is written beside the forecast's file. Give `out` too.")
     prepared = SiteForecast.of(load_forecaster(model, device), site, options)
     require_chartable(charted, prepared.keys["id"])
-    frame, average = prepared.with_average()
+    frame, average = prepared.summary()
     if path:
         charts = {page: patient_page(prepared, frame, charted).html()} if page else {}
         averages = {means: csv_chunks(average)} if means and average is not None else {}

@@ -1,12 +1,12 @@
 """The average effect of a plan in a site, with its confidence interval and its E-value."""
 
 from collections.abc import Mapping
-from statistics import NormalDist
 
 import polars as pl
 
+from secondsite.metrics.bootstrap import Z
+
 RISK = "risk"
-Z_95 = NormalDist().inv_cdf(0.975)
 # VanderWeele and Ding (Ann Intern Med 167:268, 2017) take a difference of d standard deviations
 # to be a risk ratio of exp(0.91 d).
 LOG_RATIO_PER_SD = 0.91
@@ -36,7 +36,7 @@ def average_effects(
         .group_by(keys)
         .agg(between=difference.pow(2).sum())
     )
-    margin = Z_95 * (pl.col("variance") + pl.col("between") / pl.col("origins") ** 2).sqrt()
+    margin = Z * (pl.col("variance") + pl.col("between") / pl.col("origins") ** 2).sqrt()
     nearest_zero = difference.sign() * (difference.abs() - margin).clip(lower_bound=0)
     most = pl.when(pl.col("variable") == RISK).then(1.0).otherwise(float("inf"))
     for other in (between, shared):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from secondsite.arguments import PATHS, Ahead, Sources, Times, checked
 from secondsite.errors import InputError, listed
-from secondsite.forecasting.average import RISK, Z_95, average_effects
+from secondsite.forecasting.average import RISK, average_effects
 from secondsite.forecasting.inputs import (
     ForecastOptions,
     Plan,
@@ -32,21 +32,20 @@ from secondsite.learners.twin.paths import (
     Origins,
     PathNoise,
     Paths,
-    Route,
     around_mean,
     each_chunk,
     inferred_draws,
     interval,
     observed_future,
     over_paths,
-    paths_along,
     plausible,
-    routes_to,
     run_paths,
     shared_draws,
     within_range,
 )
+from secondsite.learners.twin.routes import Route, paths_along, routes_to
 from secondsite.learners.twin.settings import ASSUMES
+from secondsite.metrics.bootstrap import Z
 from secondsite.notices import keep_notices, notice
 from secondsite.sites.records.dictionary import Entry
 from secondsite.sites.records.stays import Stays
@@ -67,7 +66,7 @@ ASSUMPTIONS = (
 @keep_notices()
 def forecast_frame(twin: TwinModel, site: Sources, **arguments: Any) -> pl.DataFrame:
     """Return a frame with the columns of forecast.csv. The arguments are those of `forecast`."""
-    return SiteForecast.of(twin, site, forecast_options(**arguments)).summary()
+    return SiteForecast.of(twin, site, forecast_options(**arguments)).summary()[0]
 
 
 @checked
@@ -150,7 +149,7 @@ class SiteForecast:
         read = read_stays(twin, site, causal=options.causal)
         stays = _planned(read, plans)
         rows = origin_rows(stays, options.at, read.name)
-        twin.note_uncorrected(*(each.doses for each in plans))
+        twin.note_uncorrected(planned_in(*(each.doses for each in plans)))
         keys = stays.keys().select("id", "time")[rows]
         _require_size(twin, len(rows) * options.steps, "steps, times or stays")
         plan, against = (each.for_stays(keys["id"]) for each in plans)
@@ -166,12 +165,9 @@ class SiteForecast:
         simulated = read.simulated or twin.card.simulated
         return cls(twin, stays, simulated, rows, keys, request, read.dictionary)
 
-    def summary(self) -> pl.DataFrame:
-        """Return the mean and the interval of each variable, at each step after each origin."""
-        return self.with_average()[0]
-
-    def with_average(self) -> tuple[pl.DataFrame, pl.DataFrame | None]:
-        """Return the summary and, if two plans are compared, their average difference."""
+    def summary(self) -> tuple[pl.DataFrame, pl.DataFrame | None]:
+        """Return the mean and the interval of each variable, at each step after each origin, and
+        the average difference if two plans are compared."""
         steps = len(self.request.plan)
         if self.request.counterfactual:
             if ending := (self.stays.steps_after(self.rows) < steps).sum():
@@ -185,7 +181,7 @@ class SiteForecast:
                 "had them measured. `secondsite recalibrate` can do that at a site."
             )
         frames, shared = [], torch.zeros(())
-        for frame, summed in _forecasts(self.twin, self.stays, self.rows, self.request):
+        for frame, summed in forecast_stays(self.twin, self.stays, self.rows, self.request):
             frames.append(frame)
             shared = shared + summed.cpu().double()
         frame = self._joined(frames)
@@ -268,17 +264,11 @@ def _require_size(twin: TwinModel, rows_of_a_variable: int, causes: str) -> None
 
 def forecast_stays(
     twin: TwinModel, stays: Stays, rows: np.ndarray, request: ForecastRequest
-) -> Iterator[pl.DataFrame]:
-    """Yield the forecast from these rows of the stays, in chunks.
+) -> Iterator[tuple[pl.DataFrame, Tensor]]:
+    """Yield the forecast from these rows of the stays in chunks, as `_forecast` gives them.
 
     `rows` must be in ascending order. The column `origin` gives positions in `rows`.
     """
-    return (frame for frame, _ in _forecasts(twin, stays, rows, request))
-
-
-def _forecasts(
-    twin: TwinModel, stays: Stays, rows: np.ndarray, request: ForecastRequest
-) -> Iterator[tuple[pl.DataFrame, Tensor]]:
     network, steps = twin.network, len(request.plan)
     shared, routes = request.draws(twin), request.routes(twin)
 
@@ -292,11 +282,7 @@ def _forecasts(
     return each_chunk(work, network, stays, rows, request.paths, "Forecasting")
 
 
-def forecast_origins(
-    twin: TwinModel,
-    origins: Origins,
-    request: ForecastRequest,
-) -> pl.DataFrame:
+def forecast_origins(twin: TwinModel, origins: Origins, request: ForecastRequest) -> pl.DataFrame:
     """Return the forecast from origins that have no record after them."""
     return _forecast(twin, origins, request, request.draws(twin), request.routes(twin))[0]
 
@@ -351,7 +337,7 @@ def _forecast(
         if planned_in(request.plan).any():  # under usual care, the interval is calibrated
             level = _widened(triples[0], NORMAL_BOUND * errors(under_plan)[1])
             triples = [_possible(network, level, last)]
-        triples.append(_widened(difference, Z_95 * for_patient))
+        triples.append(_widened(difference, Z * for_patient))
         triples[1][..., -1].clamp_(-1, 1)  # the difference of two risks
         half = max(1, each.shape[2] // 2)  # the paths come in pairs with opposite noise
         pairs = (each[:, :, :half] + each[:, :, -half:]) / 2
@@ -403,9 +389,8 @@ def _rare(chance: Tensor) -> Tensor:
 def _names(twin: TwinModel) -> list[str]:
     """Return what a forecast calls the M measurements, the A treatments and the risk."""
     variables = sorted(twin.network.variables, key=lambda variable: variable.treatment)
-    return [f"{v.name} (measured)" if v.name.casefold() == RISK else v.name for v in variables] + [
-        RISK
-    ]
+    names = [f"{v.name} (measured)" if v.name.casefold() == RISK else v.name for v in variables]
+    return [*names, RISK]
 
 
 def _frame(

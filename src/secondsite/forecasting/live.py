@@ -18,6 +18,7 @@ from secondsite.arguments import PATHS, Ahead
 from secondsite.errors import InputError, listed, suggestion, with_article
 from secondsite.forecasting.forecast import ASSUMPTIONS, ForecastRequest, forecast_origins
 from secondsite.forecasting.inputs import forecast_options
+from secondsite.learners.twin.effects import planned_in
 from secondsite.learners.twin.live import LiveStep
 from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.paths import Origins
@@ -138,7 +139,7 @@ class LivePatient:
                 raise InputError(f"{argument} has the plans of several stays. Keep this patient's.")
         if options.causal:
             notice(ASSUMPTIONS)
-            self._twin.note_uncorrected(one, other)
+            self._twin.note_uncorrected(planned_in(one, other))
         request = ForecastRequest(
             one,
             other if options.causal else None,

@@ -15,7 +15,6 @@ from torch import Tensor
 from secondsite.arguments import Amounts, Sources
 from secondsite.disclosure import shown
 from secondsite.errors import InputError, require_range, suggestion
-from secondsite.forecasting.average import Z_95
 from secondsite.forecasting.inputs import (
     USUAL_CELL,
     ForecastOptions,
@@ -32,16 +31,16 @@ from secondsite.learners.twin.paths import (
     Origins,
     PathNoise,
     Paths,
-    Route,
     around_mean,
     each_chunk,
     over_paths,
-    routes_to,
     run_paths,
     shared_draws,
 )
+from secondsite.learners.twin.routes import Route, routes_to
 from secondsite.learners.twin.settings import ASSUMES
 from secondsite.learners.variables import Variable
+from secondsite.metrics.bootstrap import Z
 from secondsite.notices import notice
 from secondsite.sites.records.levels import Level
 from secondsite.sites.records.stays import VISIT, Stays
@@ -200,7 +199,7 @@ def search_plans(
     if keys["id"].is_duplicated().any():
         raise InputError("A plan starts from one time in each stay. Give `at` one time.")
 
-    twin.note_uncorrected(np.zeros((1, 1, len(treatments))))
+    twin.note_uncorrected(np.full(len(treatments), True))
     planner = Planner(twin, options.steps, limits, aim, allow_rare)
     chunks = [
         vars(chunk).values() for chunk in planner.run(stays, rows, options.paths, options.seed)
@@ -298,7 +297,7 @@ class Planner:
                 without = np.where(np.arange(plan.shape[-1]) == at, 0, plan)
                 other = self._score(self._paths(origins, without[:, None], varied))
                 gains = other - scores
-                doubtful = gains[:, :ERROR_DRAWS].mean(1) < Z_95 * errors(gains[..., None])[1][:, 0]
+                doubtful = gains[:, :ERROR_DRAWS].mean(1) < Z * errors(gains[..., None])[1][:, 0]
                 plan[doubtful.cpu().numpy(), :, at] = 0
                 scores = torch.where(doubtful[:, None], other, scores)
         return plans
@@ -451,7 +450,7 @@ class Planner:
         score, other = (torch.stack(each, dim=-1) * self._unit for each in (scores, with_errors))
         each, error = score - score[..., -1:], errors(other - other[..., -1:])[1]
         mean, sampling = each.mean(1), each.var(1, correction=0) / each.shape[1]
-        margin = Z_95 * (error.square() + sampling).sqrt()
+        margin = Z * (error.square() + sampling).sqrt()
         summary, difference = (
             triple.permute(1, 2, 0).cpu().numpy()
             for triple in (

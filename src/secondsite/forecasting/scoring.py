@@ -19,7 +19,6 @@ from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.paths import (
     Origins,
     each_chunk,
-    forecast_pairs,
     interval,
     observed_future,
     paths_for,
@@ -28,9 +27,9 @@ from secondsite.learners.twin.paths import (
     shared_draws,
     teacher_forced,
     usual_care,
-    visit_pairs,
 )
 from secondsite.learners.twin.predictor import is_image_state
+from secondsite.learners.twin.routes import forecast_pairs, visit_pairs
 from secondsite.metrics.bootstrap import Draws
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.forecasts import (

@@ -132,7 +132,8 @@ class Forecaster(Model):
 
     @abstractmethod
     def calibrate_intervals(self, data: Any) -> None:
-        """Set the intervals from the errors on `data`, which the model has not learned from."""
+        """Set the intervals, and how often paths measure each variable, from `data`, which the
+        model has not learned from."""
 
     @property
     @abstractmethod

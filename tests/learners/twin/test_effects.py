@@ -13,7 +13,7 @@ from scipy.special import expit
 import secondsite
 from secondsite.learners.twin.effects import EffectSums, _by_band
 from secondsite.learners.twin.live import LiveStep
-from secondsite.learners.twin.paths import routes_to
+from secondsite.learners.twin.routes import routes_to
 from secondsite.metrics.calibration import Calibration
 from secondsite.metrics.sums import totals_of
 

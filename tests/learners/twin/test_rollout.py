@@ -32,7 +32,7 @@ def linear_twin(keep):
 
 def forecast(twin, stays, rows, steps, paths=100):
     request = ForecastRequest(np.empty((steps, len(rows), 0)), None, paths, 0)
-    return [*forecast_stays(twin, stays, np.array(rows), request)]
+    return [frame for frame, _ in forecast_stays(twin, stays, np.array(rows), request)]
 
 
 def test_an_autoregression_has_its_known_mean_and_spread_and_a_clock_runs_on():

@@ -251,6 +251,7 @@ class EffectSums:
         self._patient, self._first = patient_numbers(self._stays)[stay], self._stays.offsets[stay]
         self._goes_on = self._stays.steps_after(self._rows) > 0
         self._limit = max(stays.limits.min_patients, twin.card.min_patients)
+        self._enough: dict[int, np.ndarray] = {}  # by treatment; the same at each Newton step
 
     @summed
     def equations(self, calibration: Calibration, estimate: np.ndarray) -> np.ndarray:
@@ -284,9 +285,12 @@ class EffectSums:
             # Few treated patients may agree by chance, as when none of them has the event.
             diagonal = np.einsum("mbb->mb", variance)
             diagonal[:] = np.maximum(diagonal, weight)
-            enough = self._has_enough(u.clip(min=0), counted) & self._has_enough(
-                u.clip(max=0), counted
-            )
+            if at not in self._enough:
+                more, less = (
+                    self._has_enough(side, counted) for side in (u.clip(0), u.clip(max=0))
+                )
+                self._enough[at] = more & less
+            enough = self._enough[at]
             matrices = np.dstack([slopes, variance]) * np.tile(enough, 2)[:, None]
             found = scores.sum(1), weight, noise.T @ (u**2 * steps.log_gap), matrices
             sums[at] = np.dstack(found) * enough[..., None]

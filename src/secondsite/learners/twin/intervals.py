@@ -11,20 +11,18 @@ from secondsite.learners.few_patients import patient_numbers
 from secondsite.learners.twin.layers import band_logs, gap_band
 from secondsite.learners.twin.network import TwinNetwork
 from secondsite.learners.twin.paths import (
-    PAIR_PATHS,
     TAIL,
     Origins,
     each_chunk,
-    forecast_pairs,
     observed_future,
     paths_for,
     run_paths,
     sampled_origins,
     shared_draws,
     usual_care,
-    visit_pairs,
 )
 from secondsite.learners.twin.predictor import TwinPredictor
+from secondsite.learners.twin.routes import PAIR_PATHS, forecast_pairs, visit_pairs
 from secondsite.learners.twin.settings import MAX_HORIZON
 from secondsite.metrics.small_samples import count_patients
 from secondsite.progress import tracked
@@ -42,7 +40,7 @@ USUAL_OPTIMISM, OPTIMISM_VISITS = 1.05, 200
 NEIGHBOUR_FACTOR = 1.35  # horizons within this factor of each other pool their errors
 ENOUGH_ERRORS = 400  # more distant horizons are pooled too, until there are this many errors
 ENOUGH_PAIR_ERRORS = 1000  # the same for visits, each of which is in several pairs
-MEASURING_STEPS = 8
+MEASURING_STEPS = 8  # of Newton's method
 ENOUGH_PAIRS = 30  # the joint measurements that are needed to estimate a correlation
 
 Errors = tuple[np.ndarray, np.ndarray]  # (N, M) errors, and (N,) a row of the stay of each
@@ -114,7 +112,7 @@ def calibrate_measuring(twin: TwinPredictor, stays: Stays) -> None:
     seen = ~np.isnan(stays.aligned([v.name for v in network.measurements], following))
     counts = seen.sum(0) * [count_patients(patient[following[rows]]) >= limit for rows in seen.T]
     shift = np.zeros(len(counts), np.float32)
-    for _ in range(MEASURING_STEPS):  # Newton's method, with a standard normal prior
+    for _ in range(MEASURING_STEPS):  # with a standard normal prior
         chance = expit(logits + shift)
         step = (counts - chance.sum(0) - shift) / ((chance * (1 - chance)).sum(0) + 1)
         shift += step.clip(-1, 1)

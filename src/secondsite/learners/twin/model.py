@@ -34,7 +34,7 @@ from secondsite.learners.torch_io import (
     stored_tensors,
     training_settings,
 )
-from secondsite.learners.twin.effects import Correction, EffectSums, planned_in
+from secondsite.learners.twin.effects import Correction, EffectSums
 from secondsite.learners.twin.encoding import CHANNELS
 from secondsite.learners.twin.fit import (
     adopt_variables,
@@ -479,9 +479,9 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
     def correction_in_use(self) -> Correction:
         return self.correction or Correction.unknown(self.network)
 
-    def note_uncorrected(self, *plans: np.ndarray) -> None:
-        """Give notice if the plans (H, O, A) set a treatment whose effect was never checked."""
-        if names := self.correction_in_use.unchecked(self.network, planned_in(*plans)):
+    def note_uncorrected(self, planned: np.ndarray) -> None:
+        """Give notice if the effect of one of the `planned` treatments (A,) was never checked."""
+        if names := self.correction_in_use.unchecked(self.network, planned):
             notice(
                 f"The twin's effect of {listed(names)} has not been checked against enough "
                 "records, so it may be too small, and its intervals are wide. `secondsite "
