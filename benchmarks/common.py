@@ -107,6 +107,14 @@ def rahim_site(rahim, folder):
     return path
 
 
+def rim_one_site(rim_one):
+    """The 311 disc crops of RIM-ONE DL's training hospital. `rim_one` is a folder above them."""
+    import secondsite
+
+    (data,) = Path(rim_one).glob("**/partitioned_by_hospital/training_set")
+    return secondsite.describe_site(data, positive="glaucoma")
+
+
 def odir_site(odir, folder, name, chosen):
     """A site.toml for the ODIR patients whose id passes `chosen`. `odir` holds full_df.csv."""
     ids = sorted(filter(chosen, set(pl.read_csv(Path(odir) / "full_df.csv")["ID"])))

@@ -73,7 +73,7 @@ def training_settings(recipe: Recipe, journey: Journey) -> dict[str, object]:
         schedule = ", by the short schedule" * ("short schedule" in (visit.applied or ()))
         visits.append(f"{visit.name} (epoch {visit.kept_epoch} of {visit.epochs}{schedule})")
     anchored = ", ".join(recipe.anchored) or "all"
-    precision = "on CUDA" if recipe.mixed_precision else "never"
+    precision = "where the device has it" if recipe.mixed_precision else "never"
     settings = asdict(recipe)
     del settings["large"], settings["muon"]
     return settings | {

@@ -32,11 +32,20 @@ def choose_device(name: str = "auto", *, prefers_mps: bool = True) -> torch.devi
     return torch.device(present[0] if name == "auto" else name)
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Return whether the device is a processor with instructions for bfloat16, which the user has
+    not turned off. Without them, bfloat16 is slower than float32."""
+    allowed = device.type == "cpu" and not os.environ.get("SECONDSITE_FLOAT32")
+    return (
+        allowed and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    )
+
+
 def half_precision(device: torch.device) -> torch.dtype | None:
-    """Return the 16-bit type for mixed precision on a CUDA device, and None on any other."""
-    if device.type != "cuda":
-        return None
-    return torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+    """Return the 16-bit type for training in mixed precision, or None if that gains nothing."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+    return torch.bfloat16 if has_bfloat16(device) else None
 
 
 def full_precision(device: torch.device) -> AbstractContextManager[None]:

@@ -60,7 +60,8 @@ class Recipe:
         weight_decay: The weight decay of the AdamW optimiser.
         averaging: The model keeps a moving average of its weights over about this many epochs. With
             0, it keeps the weights as they are.
-        mixed_precision: Whether to compute in 16 bits. It takes effect only on a CUDA device.
+        mixed_precision: Whether to compute in 16 bits. It takes effect on a CUDA device, and on a
+            processor with instructions for bfloat16.
         seed: The seed for the order of the batches, for dropout and for the Fisher estimate.
         min_epochs: A visit does not end early before it has run this many epochs.
         large: A fragment with this many samples or more gets a short schedule of 2 to 5 epochs,
