@@ -290,13 +290,9 @@ def test_a_users_checkpoint_is_kept_pruned_and_recalibrated(clinics, tmp_path, c
         cli("train", "images", north, *options, "--epochs", 0, "--out", tmp_path / "mine")[0] == 0
     )
     row = pl.read_csv(tmp_path / "mine" / "predictions.csv").row(0, named=True)
-    x = torch.tensor(np.asarray(Image.open(north / "images" / row["id"]))) / 255
-    x = (x - torch.tensor(theirs.pretrained_cfg["mean"])) / torch.tensor(
-        theirs.pretrained_cfg["std"]
-    )
-    assert row["risk"] == pytest.approx(
-        theirs(x.permute(2, 0, 1)[None]).softmax(1)[0, 1].item(), abs=1e-5
-    )
+    settings = timm.data.resolve_data_config({"img_size": 128}, model=theirs)
+    x = timm.data.create_transform(**settings)(Image.open(north / "images" / row["id"]))
+    assert row["risk"] == pytest.approx(theirs(x[None]).softmax(1)[0, 1].item(), abs=1e-4)
     pruned = secondsite.prune(tmp_path / "mine", north, resamples=0)
     run = secondsite.recalibrate(pruned, east, tmp_path / "east", intercept_only=True, resamples=0)
     same_risks(run, east)

@@ -45,7 +45,7 @@ ROUNDS = {"relay": 1, "fedavg": 10}  # by default
 Tensors = dict[str, np.ndarray]
 Average = Callable[[Sequence[Tensors], Sequence[int]], Tensors]  # the mean, with these weights
 Stage = Callable[[ModelFile | None], ModelFile]
-_BUILT_ONCE = "backbone", "weights", "size", "crop", "mean", "std", "image_model"
+_BUILT_ONCE = "backbone", "weights", "size", "crop", "crop_pct", "mean", "std", "image_model"
 FEDAVG_EPOCHS = 2  # over all its rounds, in multiples of the preset's
 
 

@@ -29,6 +29,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 R = TypeVar("R")
 
 SMALLEST_SIZE, LARGEST_SIZE = 32, 1024  # the side of a backbone's input, in pixels
+LEAST_CROP_PCT, MOST_CROP_PCT = 0.25, 1.5  # a few of timm's models have over 1
 SMALLEST_STD = 0.001
 LARGEST_LAYER = 4096
 MOST_PENALTY, MOST_IMPUTATIONS = 10**12, 200
@@ -285,7 +286,10 @@ class ImageOptions(NetworkOptions):
             default it is, unless a backbone or the paper's preset is named.
         size: The side of the network's input, in pixels.
         crop: "retina" crops each picture to the retina, "centre" crops to its centre as RETFound
-            does, and "none" stretches all of it to a square.
+            does, "none" stretches it to a square, and "border" pads it to one. The default is
+            "retina", or with 0 epochs the crop that the checkpoint publishes.
+        crop_pct: The share of the resized picture's side that is kept, as in timm: 0.875 resizes to
+            256 pixels and keeps the middle 224. It makes "centre" the default crop.
         mean: What is subtracted from pixels that run from 0 to 1: one number, or one for each
             colour. The default is the backbone's.
         std: What they are then divided by, in the same form.
@@ -303,6 +307,7 @@ class ImageOptions(NetworkOptions):
     frozen: bool | None = None
     size: int | None = None
     crop: str | None = None
+    crop_pct: float | None = None
     mean: str | float | Sequence[float] | None = None
     std: str | float | Sequence[float] | None = None
     classes: str | Sequence[Label] | None = ()
@@ -314,7 +319,13 @@ class ImageOptions(NetworkOptions):
     def _check(self) -> None:
         super()._check()
         require_range("size", self.size, SMALLEST_SIZE, LARGEST_SIZE)
-        require_choice("crop", self.crop, ("retina", "centre", "none"))
+        require_choice("crop", self.crop, ("retina", "centre", "none", "border"))
+        require_range("crop_pct", self.crop_pct, LEAST_CROP_PCT, MOST_CROP_PCT)
+        if self.crop_pct and self.crop == "retina":
+            raise InputError(
+                "`crop_pct` keeps the middle of a picture, and `crop='retina'` keeps the whole "
+                "retina wherever it lies. Leave one of them out."
+            )
         self.mean = _colours("mean", self.mean, 0.0)
         self.std = _colours("std", self.std, SMALLEST_STD)
         if self.classes and self.trains:

@@ -64,7 +64,9 @@ def test_the_papers_backbones_and_recipe(name, width, rate):
 
 
 def kept(backbone, weights=None, outcome=("a", "b", "c"), classes=("a", "b", "c"), positive=None):
-    shape = ImageOptions(backbone=backbone, weights=weights, size=32, epochs=0, classes=classes)
+    shape = ImageOptions(
+        backbone=backbone, weights=weights, size=32, crop="none", epochs=0, classes=classes
+    )
     card = Card(
         0, Outcome("classes", outcome) if positive is None else Outcome(), positive=positive
     )

@@ -8,6 +8,7 @@ import pytest
 import timm
 import torch
 from pictures import read_photos, unsettle
+from PIL import Image
 from sklearn.base import clone
 from torch import nn
 
@@ -25,9 +26,9 @@ def plain(activation=nn.ReLU, width=8):
     return nn.Sequential(*layers)
 
 
-def scaled(photos, module, size=32, crop="retina"):
+def scaled(photos, module, size=32):
     saved = getattr(module, "pretrained_cfg", IMAGENET)
-    x = torch.tensor(np.stack([Framing(size, crop).pixels(Path(p)) for p in photos.paths])) / 255
+    x = torch.tensor(np.stack([Framing(size).pixels(Path(p)) for p in photos.paths])) / 255
     return ((x - torch.tensor(saved["mean"])) / torch.tensor(saved["std"])).permute(0, 3, 1, 2)
 
 
@@ -108,7 +109,10 @@ def test_the_cache_tells_apart_weights_and_code(clinics):
 def test_no_epochs_keep_a_timm_modules_classifier(clinics):
     module = unsettle(timm.create_model("test_resnet", num_classes=2))
     learner = ImageClassifier(backbone=module, epochs=0, size=32).fit(clinics[0])
-    x = scaled(read_photos(clinics[0]).data, module, crop="none")
+    transform = timm.data.create_transform(
+        **timm.data.resolve_data_config({"img_size": 32}, model=module)
+    )
+    x = torch.stack([transform(Image.open(path)) for path in read_photos(clinics[0]).data.paths])
     expected = module(x).softmax(1)[:, 1].detach()
     np.testing.assert_allclose(risks(learner, clinics[0]), expected, atol=1e-5)
     module.fc = nn.Sequential(module.fc, nn.Sigmoid())

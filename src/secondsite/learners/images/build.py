@@ -63,8 +63,12 @@ def headless_network(options: ImageOptions) -> HeadlessNetwork:
     if weights and not named:
         raise InputError("A module in `backbone` brings its weights with it. Leave `weights` out.")
     source = find_source(str(given), weights) if named else module_source(given)
-    size = options.size or (presets.CROSS_CAMERA_SIZE if cross_camera else source.size)
-    framing = Framing(size, cast(Crop, options.crop or ("retina" if options.trains else "none")))
+    published = None if options.trains else source.published
+    size = options.size or (
+        presets.CROSS_CAMERA_SIZE if cross_camera else (published or source).size
+    )
+    mean = tuple(cast(Any, options.mean) or source.mean)
+    framing = _framing(options, size, mean, published)
     with seeded(np.random.default_rng(options.seed or 0), torch.device("cpu")):
         backbone, unused = _backbone(source, size) if named else from_module(given, size)
         architecture = source.architecture
@@ -75,7 +79,7 @@ def headless_network(options: ImageOptions) -> HeadlessNetwork:
     settings = replace(
         settings,
         recipe=options.applied_to(settings.recipe),
-        mean=tuple(cast(Any, options.mean) or source.mean),
+        mean=mean,
         std=tuple(cast(Any, options.std) or source.std),
         committee=training is Training.COMMITTEE,
     )
@@ -95,7 +99,7 @@ def headless_network(options: ImageOptions) -> HeadlessNetwork:
     except (RuntimeError, AssertionError, ValueError):
         raise _wrong_size(source, size) from None
     if options.trains:
-        from_file = weights and source.checkpoint
+        from_file = weights and source.checkpoint and not source.checkpoint.arguments
         if from_file and not options.mean and (settings.mean, settings.std) != IMAGENET:
             notice(
                 f"The weights are taken to expect the scaling of {given}: subtract "
@@ -109,10 +113,34 @@ def headless_network(options: ImageOptions) -> HeadlessNetwork:
             f"on the backbone's {width:,} features. Beside the backbone, there is "
             f"{listed(unused) or 'no such layer'}. Use `frozen=True` to fit a new one."
         )
+    if not (published or options.crop or options.crop_pct):
+        raise InputError(
+            "The checkpoint does not say how its pictures were cropped, in a way that can be "
+            "followed here, and a wrong guess would change its risks. "
+            "Copy that from its validation transform. For Resize(256) and CenterCrop(224), give "
+            "`crop_pct=0.875`, which is 224 / 256. For Resize((224, 224)), which stretches the "
+            "whole picture, give `crop='none'`. For a crop to the retina, give `crop='retina'`."
+        )
     _note_assumptions(settings)
     saved = source.checkpoint.classes if source.checkpoint else ()
     classes = cast(tuple[str, ...], options.classes) or saved
     return HeadlessNetwork(network, width, head, classes)
+
+
+def _framing(
+    options: ImageOptions, size: int, mean: tuple[float, ...], published: Framing | None
+) -> Framing:
+    """Return the framing that the options ask for. What they leave open is as published."""
+    framing = replace(published, size=size) if published else Framing(size)
+    if options.crop or (options.crop_pct and not published):
+        framing = replace(framing, crop=cast(Crop, options.crop or "centre"), crop_pct=None)
+    crop_pct = options.crop_pct or framing.crop_pct
+    if framing.crop == "border" or not (options.trains or framing.crop == "retina"):
+        crop_pct = crop_pct or framing.usual_crop_pct
+    if framing.crop == "border":
+        red, green, blue = (round(255 * colour) for colour in mean)
+        framing = replace(framing, fill=(red, green, blue))
+    return replace(framing, crop_pct=crop_pct)
 
 
 def _note_assumptions(settings: presets.ImageSettings) -> None:
@@ -120,7 +148,7 @@ def _note_assumptions(settings: presets.ImageSettings) -> None:
     notice(
         f"The checkpoint is taken to expect this. {settings.framing.words} Scale to 0–1, subtract "
         f"{listed(settings.mean)} and divide by {listed(settings.std)}. If it does not, give "
-        "`size`, `crop`, `mean` and `std`."
+        "`size`, `crop`, `crop_pct`, `mean` and `std`."
     )
     notice(
         "The checkpoint may have been trained on any of these images, so only a site that it never "

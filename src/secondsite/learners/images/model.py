@@ -26,7 +26,13 @@ from secondsite.learners.images.fit import initialise, train_network
 from secondsite.learners.images.labels import learnable, usable, without_rare_labels
 from secondsite.learners.images.network import ImageNetwork
 from secondsite.learners.images.settings import ImageSettings, Training, base_recipe, with_frozen
-from secondsite.learners.options import LARGEST_SIZE, ImageOptions, Penalties
+from secondsite.learners.options import (
+    LARGEST_SIZE,
+    LEAST_CROP_PCT,
+    MOST_CROP_PCT,
+    ImageOptions,
+    Penalties,
+)
 from secondsite.learners.registry import NeedsModules
 from secondsite.learners.torch_io import (
     load_if_alike,
@@ -182,6 +188,7 @@ class ImageModel(Averageable, Prunable, Exportable):
             "frozen": settings.frozen,
             "size": settings.framing.size,
             "crop": settings.framing.crop,
+            "crop_pct": settings.framing.crop_pct,
             "mean": settings.mean,
             "std": settings.std,
         }
@@ -210,6 +217,8 @@ class ImageModel(Averageable, Prunable, Exportable):
         details = TypeAdapter(_ClassifierDetails).validate_python(file.details)
         if not 0 < (size := details.settings.framing.size) <= LARGEST_SIZE:
             raise ValueError(f"its pictures are {size} pixels wide")
+        if not LEAST_CROP_PCT <= (kept := details.settings.framing.crop_pct or 1) <= MOST_CROP_PCT:
+            raise ValueError(f"its crop_pct is {kept}")
         with torch.random.fork_rng([]):
             backbone = _stored_backbone(file, details.architecture, size)
             network = ImageNetwork(details.architecture, details.settings, backbone)
@@ -292,6 +301,7 @@ class ImageModel(Averageable, Prunable, Exportable):
             weights=None,
             size=before.framing.size,
             crop=before.framing.crop,
+            crop_pct=before.framing.crop_pct,
             mean=before.mean,
             std=before.std,
         )

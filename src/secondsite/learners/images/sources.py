@@ -12,9 +12,9 @@ import pathlib
 import pickle
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import timm
@@ -27,6 +27,7 @@ from huggingface_hub.errors import (
     HFValidationError,
     LocalEntryNotFoundError,
 )
+from PIL import Image
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from timm.layers import resample_abs_pos_embed
@@ -38,11 +39,14 @@ from secondsite.learners.images.backbones import (
     IMAGENET,
     Architecture,
     VitShape,
+    build,
     module_name,
     timm_settings,
 )
+from secondsite.learners.options import LEAST_CROP_PCT, MOST_CROP_PCT
 from secondsite.notices import notice
 from secondsite.pruning.heads import LinearHead, linear_head
+from secondsite.sites.photos.decoding import Crop, Framing, Interpolation
 from secondsite.tables.files import require_exists
 
 State = dict[str, Tensor]
@@ -62,6 +66,8 @@ _HARMLESS: list[Any] = [
         for core in ("core", "_core")
     ),
 ]
+# Other scripts share some of these names, but give them other defaults.
+_TIMM_ARGUMENTS = {"model", "img_size", "crop_pct", "interpolation", "mean", "std"}
 # Weights that only pretraining uses, and that are ignored.
 _PRETRAINING_ONLY = re.compile(
     r"decoder|mask_token|dino_head|ibot_head|pooler\.|num_batches_tracked"
@@ -91,6 +97,7 @@ class Checkpoint:
     source: str
     state: State
     classes: tuple[str, ...] = ()  # the label of each output, if the file says
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # of timm's training script
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -111,7 +118,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise InputError(
             f"{path} is damaged, or is no PyTorch or safetensors file of weights. Copy it again."
         ) from None
-    classes = _classes(content) if isinstance(content, Mapping) else ()
+    beside = content if isinstance(content, Mapping) else {}
     while isinstance(content, Mapping) and (
         inner := [content[key] for key in _WRAPPERS if isinstance(content.get(key), Mapping)]
     ):
@@ -124,7 +131,16 @@ def read_checkpoint(path: Path) -> Checkpoint:
     }  # DINOv2 numbers its blocks within chunks
     if not state:
         raise InputError(f"{path} holds no weights. Save them as model.state_dict().")
-    return Checkpoint(str(path), state, classes)
+    return Checkpoint(str(path), state, _classes(beside), _timm_arguments(beside))
+
+
+def _timm_arguments(content: Mapping) -> dict[str, Any]:
+    """Return the arguments that were given to timm's training script, if that saved the file."""
+    saved = content.get("args")
+    saved = vars(saved) if isinstance(saved, argparse.Namespace) else saved
+    if not (isinstance(saved, Mapping) and saved.keys() >= _TIMM_ARGUMENTS):
+        return {}
+    return {name: value for name, value in saved.items() if value}
 
 
 def _classes(content: Mapping) -> tuple[str, ...]:
@@ -265,6 +281,14 @@ _RESNETS = {
     (True, 23): "resnet101",
     (True, 36): "resnet152",
 }
+_TIMM_CROPS: dict[str, Crop] = {"center": "centre", "squash": "none", "border": "border"}
+_NO_CHANGE = r"global_pool|img_size|num_classes|in_chans|\w*drop\w*_rate"  # of timm's arguments
+# What each of transformers' processors does where its file does not say.
+_PROCESSORS: dict[str, dict[str, Any]] = {
+    "ViT": {"size": 224, "resample": 2},
+    "DeiT": {"size": 256, "resample": 3, "do_center_crop": True},
+    "Bit": {"size": 224, "resample": 3, "do_center_crop": True, "default_to_square": False},
+}
 
 
 @dataclass(frozen=True)
@@ -277,6 +301,9 @@ class BackboneSource:
     std: tuple[float, ...]
     checkpoint: Checkpoint | None = None
     pretrained: bool = False  # timm fetches the weights
+    published: Framing | None = (
+        None  # how its pictures were framed for validation, if that is known
+    )
 
 
 def find_source(backbone: str, weights: str | None) -> BackboneSource:
@@ -293,7 +320,7 @@ def find_source(backbone: str, weights: str | None) -> BackboneSource:
     elif Path(backbone).is_file() or backbone.lower().endswith(_FILES):
         if weights:
             raise InputError("`backbone` is a file, and so is `weights`. Give `backbone` a name.")
-        return _from_checkpoint(read_checkpoint(Path(backbone)))
+        return _with_arguments(_from_checkpoint(read_checkpoint(Path(backbone))))
     elif Path(backbone).is_dir() or name.count("/") == 1:
         source = _from_repository(name, checkpoint, pretrained=weights is None)
     else:
@@ -301,17 +328,52 @@ def find_source(backbone: str, weights: str | None) -> BackboneSource:
             f"`backbone={backbone!r}` is no timm model, repository, folder or file. "
             f"{suggestion(name, timm.list_models())}"
         )
-    return _with_mae_conventions(source) if checkpoint else source
+    return _with_arguments(_with_mae_conventions(source)) if checkpoint else source
+
+
+def _with_timm_settings(
+    source: BackboneSource, saved: Mapping[str, Any], img_size: Any = None
+) -> BackboneSource:
+    """Give a source the input that a `pretrained_cfg` of timm describes.
+
+    timm leaves that as it is when a transformer is made for another `img_size`.
+    """
+    sides = np.ravel(img_size or saved.get("input_size") or source.size)[-2:].tolist()
+    height, size = sides[0], sides[-1]
+    mean, std = (tuple(saved.get(name) or getattr(source, name)) for name in ("mean", "std"))
+    mean, std = (colours * (3 // len(colours)) for colours in (mean, std))
+    crop = _TIMM_CROPS.get(saved.get("crop_mode") or "center") if height == size else None
+    interpolation = saved.get("interpolation") or "bicubic"
+    published = _published(size, crop, saved.get("crop_pct") or 0.875, interpolation)
+    return replace(source, size=size, mean=mean, std=std, published=published)
+
+
+def _published(size: int, crop: Crop | None, crop_pct: float, method: Any) -> Framing | None:
+    """Return a published framing, or None if it is of a kind that we cannot follow."""
+    known = method in get_args(Interpolation) and LEAST_CROP_PCT <= crop_pct <= MOST_CROP_PCT
+    return Framing(size, crop, crop_pct, method) if crop and known else None
+
+
+def _with_arguments(source: BackboneSource) -> BackboneSource:
+    """Follow the arguments of timm's training script, which override its model's settings."""
+    if not (given := source.checkpoint.arguments if source.checkpoint else {}):
+        return source
+    sized = given.get("input_size") or given.get("img_size")
+    try:
+        usual = timm_settings(str(given.get("model")))
+    except ValueError:  # it began from a repository, whose settings the file does not hold
+        found = _with_timm_settings(source, given, sized)
+        return found if "crop_pct" in given else replace(found, published=source.published)
+    return _with_timm_settings(source, {**usual, **given}, sized)
 
 
 def module_source(module: object) -> BackboneSource:
     """Return the input that a user's module expects, as far as its `pretrained_cfg` tells."""
     saved = getattr(module, "pretrained_cfg", {})
-    # timm leaves `input_size` as it is when a transformer is made for another `img_size`.
     fixed = getattr(getattr(module, "patch_embed", None), "img_size", None)
-    size = int(np.max(fixed or saved.get("input_size", [USUAL_SIZE])[-1]))
-    mean, std = tuple(saved.get("mean", IMAGENET[0])), tuple(saved.get("std", IMAGENET[1]))
-    return BackboneSource(Architecture(module_name(module), custom=True), size, mean, std)
+    source = BackboneSource(Architecture(module_name(module), custom=True), USUAL_SIZE, *IMAGENET)
+    source = _with_timm_settings(source, saved, fixed)
+    return source if saved else replace(source, published=None)
 
 
 def _from_timm(name: str, checkpoint: Checkpoint | None, pretrained: bool) -> BackboneSource:
@@ -322,10 +384,8 @@ def _from_timm(name: str, checkpoint: Checkpoint | None, pretrained: bool) -> Ba
         raise InputError(f"`backbone`: {error}. {hint}") from None
     state = without_prefix(checkpoint.state, "cls_token") if checkpoint else {}
     architecture = Architecture(name, mean_of_patches=_pools_patches(state))
-    size = settings["input_size"][-1]
-    return BackboneSource(
-        architecture, size, settings["mean"], settings["std"], checkpoint, pretrained
-    )
+    source = BackboneSource(architecture, USUAL_SIZE, *IMAGENET, checkpoint, pretrained)
+    return _with_timm_settings(source, settings)
 
 
 def _pools_patches(state: State) -> bool:
@@ -395,17 +455,18 @@ def _from_repository(place: str, checkpoint: Checkpoint | None, pretrained: bool
             return _from_checkpoint(checkpoint)
     config = _json(required_file(place, "config.json"))
     if "architecture" in config:
-        if config.get("model_args"):
-            raise InputError(f"{place} changes its timm architecture, which is not supported.")
         source = _from_timm(config["architecture"], checkpoint, False)
-        saved = config.get("pretrained_cfg", {})
-        size = saved.get("input_size", [source.size])[-1]
-        mean, std = saved.get("mean", source.mean), saved.get("std", source.std)
-        return replace(source, size=size, mean=tuple(mean), std=tuple(std))
+        _require_usual_layers(place, source, changes := config.get("model_args") or {})
+        saved = config.get("pretrained_cfg", config)  # older files have it at their top level
+        return _with_timm_settings(
+            source, timm_settings(config["architecture"]) | saved, changes.get("img_size")
+        )
     shape = vit_shape(place, config)
     file = optional_file(place, "preprocessor_config.json")
     saved, usual = _json(file) if file else {}, IMAGENET if shape.layer_scale else ((0.5,) * 3,) * 2
     mean, std = tuple(saved.get("image_mean", usual[0])), tuple(saved.get("image_std", usual[1]))
+    if not saved.get("do_normalize", True):
+        mean, std = (0.0,) * 3, (1.0,) * 3
     if checkpoint:
         labels = sorted(config.get("id2label", {}).items(), key=lambda item: int(item[0]))
         classes = tuple(name for _, name in labels if not name.startswith("LABEL_"))
@@ -414,7 +475,58 @@ def _from_repository(place: str, checkpoint: Checkpoint | None, pretrained: bool
     if shape.layer_scale:  # DINOv2 states 518 pixels, but is usually run at 224
         size = min(size, USUAL_SIZE)
     name = Path(place).resolve().name if Path(place).is_dir() else place
-    return BackboneSource(Architecture(name, shape), size, mean, std, checkpoint)
+    published = _processor_framing(saved)
+    return BackboneSource(Architecture(name, shape), size, mean, std, checkpoint, False, published)
+
+
+def _require_usual_layers(place: str, source: BackboneSource, arguments: Mapping[str, Any]) -> None:
+    """Refuse the arguments of a timm model if they change its features. timm saves the pooling
+    and the size even where they are the usual ones."""
+    changed = [name for name in arguments if not re.fullmatch(_NO_CHANGE, name)]
+    if pooling := arguments.get("global_pool"):
+        with torch.device("meta"):
+            layers = list(build(source.architecture, source.size).modules())
+        ours = (
+            getattr(layer, name, None)
+            for name in ("global_pool", "pool_type")
+            for layer in layers[::-1]
+        )
+        if pooling != next((kind for kind in ours if kind and isinstance(kind, str)), None):
+            changed.append("global_pool")
+    if changed:
+        raise InputError(
+            f"{place} changes {listed(changed)} of its timm architecture. In Python, make the "
+            "module with timm.create_model, and give that as `backbone`."
+        )
+
+
+def _processor_framing(saved: dict[str, Any]) -> Framing | None:
+    """Return the framing in a `preprocessor_config.json`, if that makes every picture a square."""
+    kind = str(saved.get("image_processor_type") or saved.get("feature_extractor_type"))
+    usual = _PROCESSORS.get(re.sub("(ImageProcessor|FeatureExtractor).*", "", kind))
+    if not (usual and saved.get("do_resize", True)):
+        return None
+    saved = usual | {name: value for name, value in saved.items() if value is not None}
+    resize, kept = saved["size"], saved.get("crop_size", USUAL_SIZE)
+    if isinstance(resize, Mapping):
+        by_shorter = bool(resize.get("shortest_edge"))
+    else:
+        by_shorter = not saved.get("default_to_square", True)
+    crops = saved.get("do_center_crop")
+    side, size = _one_side(resize), _one_side(kept if crops else resize)
+    if not (side and size) or (by_shorter and not crops):
+        return None
+    share = size / side
+    share = share if int(size / share) == side else math.nextafter(share, 0)
+    method = {each.value: each.name.lower() for each in Image.Resampling}.get(saved["resample"])
+    framing = _published(size, "centre" if by_shorter else "none", share, method)
+    return framing and replace(framing, round_down=True)
+
+
+def _one_side(size: Any) -> int:
+    """Return the one length that a processor's size gives, or 0 if it gives several."""
+    sides = set(size.values() if isinstance(size, Mapping) else np.ravel(size).tolist()) - {None}
+    return int(sides.pop()) if len(sides) == 1 else 0
 
 
 def _json(path: Path) -> dict[str, Any]:

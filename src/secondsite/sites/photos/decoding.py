@@ -19,7 +19,8 @@ SMALLEST_SIDE = 2
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "PPM", "WEBP")
 _TOO_LARGE = f"over the limit of {MAX_PIXELS // 10**6} megapixels or {MAX_FILE_BYTES >> 20} MiB"
 
-Crop = Literal["retina", "centre", "none"]
+Crop = Literal["retina", "centre", "none", "border"]
+Interpolation = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
 Box = tuple[float, float, float, float]  # left, top, right and bottom, as shares of the picture
 
 SURVEY_SIDE = 256  # the retina is looked for in a copy that is about this large
@@ -179,41 +180,67 @@ def _require_decoder(header: Any) -> None:
 class Framing:
     """How a photograph becomes a square of `size` pixels.
 
-    It is cropped to the retina, or to its centre as RETFound's evaluation does, or stretched.
+    It is cropped to the retina, or resized and cropped to its centre. That resizing brings the
+    shorter side ("centre"), both sides ("none") or the longer side ("border") to `size / crop_pct`,
+    as timm's crop modes center, squash and border do.
     """
 
     size: int
     crop: Crop = "retina"
+    crop_pct: float | None = None  # with one, the pixels must equal those of another library
+    interpolation: Interpolation = "bicubic"
+    fill: tuple[int, int, int] = (0, 0, 0)  # the colour of what a centre crop has of no picture
+    round_down: bool = False  # whether an odd margin is halved as in transformers, and not in timm
 
     @property
     def words(self) -> str:
         """Describe the framing exactly, for someone who must repeat it outside this package."""
-        if self.crop == "none":
-            return f"Resize the whole upright RGB picture to {self.size} × {self.size} (bicubic)."
-        if self.crop == "centre":
-            return (
-                f"Resize the shorter side of the upright RGB picture to {self._shorter_side} "
-                f"(bicubic), and crop to the {self.size} × {self.size} pixels in its centre."
-            )
+        side, square = self._resized_side, f"{self.size} × {self.size}"
+        if self.crop != "retina":
+            which = {"centre": "the shorter side of the", "border": "the longer side of the"}
+            to = f"{side} × {side}" if self.crop == "none" else side
+            steps = [
+                f"Resize {which.get(self.crop, 'the whole')} upright RGB picture to {to} "
+                f"({self.interpolation})"
+            ]
+            if self.crop == "border" or side < self.size:
+                steps.append(f"pad it evenly with the colour {self.fill}")
+            if self.crop != "none" or side != self.size:
+                steps.append(f"and crop to the {square} pixels in its centre")
+            return f"{', '.join(steps)}."
         return (
             f"In the upright RGB picture, a pixel is lit if its brightest channel is over {DARK} "
             f"and over {DARK_SHARE} of the 90th percentile of those values. Crop to the span of "
             f"the rows and columns in which over {LIT_SHARE:.0%} of the pixels are lit. Resize "
-            f"the longer side to {self.size} (bicubic), and centre it on a black square."
+            f"the longer side to {self.size} ({self.interpolation}), and centre it on a black "
+            "square."
         )
 
     @property
-    def _shorter_side(self) -> int:
-        """The side before a centre crop. Like RETFound, it has no margin above the usual size."""
-        return self.size * CENTRE_RESIZE // CENTRE_SIZE if self.size <= CENTRE_SIZE else self.size
+    def usual_crop_pct(self) -> float:
+        """The share that `crop` keeps by itself. RETFound has no margin above its usual size."""
+        return (
+            CENTRE_SIZE / CENTRE_RESIZE
+            if self.crop == "centre" and self.size <= CENTRE_SIZE
+            else 1.0
+        )
+
+    @property
+    def _resized_side(self) -> int:
+        return int(self.size / (self.crop_pct or self.usual_crop_pct))
 
     def pixels(self, path: Path) -> np.ndarray:
         """Return the framed photograph as a (size, size, 3) uint8 array."""
         return np.asarray(self.place(*self.open(path)))
 
     def open(self, path: Path) -> tuple[Image.Image, Box]:
-        """Decode a photograph with enough pixels for the square, and return it and its box."""
+        """Decode a photograph with enough pixels for the square, and return it and its box.
+
+        With `crop_pct` it is decoded in full, as it was where a checkpoint was trained.
+        """
         try:
+            if self.crop_pct:
+                return (image := decode(path)), self.box(image)
             image = decode(path, self.size)
             box = self.box(image)
             longer = max(box[2] - box[0], (box[3] - box[1]) * image.height / image.width)
@@ -224,27 +251,41 @@ class Framing:
         return image, box
 
     def box(self, image: Image.Image) -> Box:
+        """Return the part of a picture that the square shows. A padded one reaches beyond it."""
+        if self.crop == "retina":
+            return retina_box(image)
+        width = height = side = self._resized_side
         if self.crop == "centre":
-            width, height = (side * self._shorter_side // min(image.size) for side in image.size)
-            left, top = round((width - self.size) / 2), round((height - self.size) / 2)
-            right, bottom = left + self.size, top + self.size
-            return left / width, top / height, right / width, bottom / height
-        return retina_box(image) if self.crop == "retina" else (0, 0, 1, 1)
+            width, height = (length * side // min(image.size) for length in image.size)
+        elif self.crop == "border":
+            shrink = max(image.size) / side
+            width, height = (max(1, round(length / shrink)) for length in image.size)
+        left, top = (
+            int(margin) if margin < 0 or self.round_down else round(margin)
+            for margin in ((width - self.size) / 2, (height - self.size) / 2)
+        )
+        return left / width, top / height, (left + self.size) / width, (top + self.size) / height
 
     def place(
-        self, image: Image.Image, box: Box, resample: Image.Resampling = Image.Resampling.BICUBIC
+        self, image: Image.Image, box: Box, resample: Image.Resampling | None = None
     ) -> Image.Image:
         """Crop a picture to `box` and resize it onto the square.
 
         The box is in shares of the picture, so it also fits a mask of another resolution.
         """
-        left, top, right, bottom = (np.array(box) * (image.size * 2)).tolist()
-        square = (self.size, self.size)
+        if resample is None:
+            resample = Image.Resampling[self.interpolation.upper()]
+        framed = Image.new(image.mode, (self.size,) * 2, self.fill if image.mode == "RGB" else 0)
+        width, height = (round(self.size / (box[end] - box[end - 2])) for end in (2, 3))
+        if self.crop_pct and width * height <= MAX_PIXELS:  # resizing a part would round otherwise
+            corner = -round(box[0] * width), -round(box[1] * height)
+            framed.paste(image.resize((width, height), resample), corner)
+            return framed
+        left, top, right, bottom = (np.clip(box, 0, 1) * (image.size * 2)).tolist()
         if self.crop != "retina":
-            return image.resize(square, resample, (left, top, right, bottom))
+            return image.resize(framed.size, resample, (left, top, right, bottom))
         scale = self.size / max(right - left, bottom - top)
         width, height = (max(1, round(side * scale)) for side in (right - left, bottom - top))
-        framed = Image.new(image.mode, square)
         corner = (self.size - width) // 2, (self.size - height) // 2
         framed.paste(image.resize((width, height), resample, (left, top, right, bottom)), corner)
         return framed
