@@ -38,7 +38,7 @@ from secondsite.report.writer import (
     require_folder_for_docx,
     write_run,
 )
-from secondsite.sites.predictions.table import Predictions
+from secondsite.sites.predictions.table import REJECTED, Predictions
 from secondsite.sites.site import MAX_SITES, Site
 from secondsite.sites.sources import in_sheet, subgroup_columns
 from secondsite.storage import run_folder
@@ -224,6 +224,11 @@ def _write(
 ) -> Run:
     """Validate the held-out risks at `sites`, and write them with the model of all `learned`."""
     ours, *others = (replace(each, threshold=model.card.threshold) for each in risks)
+    if ours.rejected.all():
+        raise InputError(
+            f"No site could be scored: to a model of the others, each photograph is {REJECTED}. "
+            "Cross-validate whole fundi and crops of the optic disc separately."
+        )
     if np.isnan(ours.risks).all():
         raise InputError(
             f"No site could be scored by a model of the others. {given_notices()[-1][0]}"
@@ -233,6 +238,7 @@ def _write(
     validation = evaluation.validation
     # The model's counts less the report's would give the outcomes of the few who are not scored.
     unscored = sum(len(site.data) for site in learned) - sum(len(site.data) for site in sites)
+    unscored += len(validation.rejected)
     model.shareable().card.add_sites(learned, whole=True, rounded=bool(unscored))
     model.card.spread = spreads_in(validation)
     files = _files_of(compared[1:])

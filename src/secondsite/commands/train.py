@@ -278,7 +278,7 @@ def _scores_after(visit: int, model: Predictor, schedule: Schedule) -> VisitScor
 
 
 def _main_scores(model: Predictor, test: Site) -> dict[str, Estimate]:
-    draws = measure(sample_at(test, model.card, model.logits(test.data)), resamples=0)
+    draws = measure(sample_at(test, model.card, model.accepted_logits(test.data)), resamples=0)
     return {key: draws[key].estimate() for key in ("auroc", "observed_expected") if key in draws}
 
 

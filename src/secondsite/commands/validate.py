@@ -45,7 +45,7 @@ from secondsite.sites.predictions.reading import (
     require_usable_options,
     with_horizon,
 )
-from secondsite.sites.predictions.table import Predictions
+from secondsite.sites.predictions.table import Predictions, all_rejected
 from secondsite.sites.selection import description_file, split_site_path
 from secondsite.sites.site import Site
 from secondsite.sites.sources import (
@@ -352,6 +352,8 @@ class _Scoring:
     ) -> tuple[Validation, pl.DataFrame]:
         """Return the validation and the predictions, and add the rest of the run to `extras`."""
         sites, first, seen = self.at_sites(model)
+        if len(first.keys) and first.rejected.all():
+            raise InputError(all_rejected(listed(site.name for site in sites)))
         learned, against, frame = {"The model": seen}, [], first.frame()
         for other, name in zip(others, compared[1:], strict=True):
             if other.source is None:

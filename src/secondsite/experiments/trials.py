@@ -21,6 +21,7 @@ from secondsite.learners.predictions import sample_at
 from secondsite.metrics.bootstrap import Draws
 from secondsite.metrics.measures import MAIN, measure
 from secondsite.notices import given_notices
+from secondsite.sites.predictions.table import UNFAMILIAR, note_flags
 from secondsite.sites.site import Site
 from secondsite.storage.model_file import ModelFile
 from secondsite.version import __version__
@@ -157,7 +158,7 @@ def _measured(
 
     def after_visit(model: Fittable, index: int) -> None:
         if model.forgets and last_visit[(test := tested[index]).name] == index < len(visits) - 1:
-            sample = sample_at(test, model.card, model.logits(test.data))
+            sample = sample_at(test, model.card, model.accepted_logits(test.data))
             on_leaving[test.name] = measure(sample, resamples)["auroc"]
         if shared == []:
             shared.append(copy.deepcopy((model, on_leaving)))
@@ -177,7 +178,8 @@ def _measured(
     cards = [_card(model, schedule, calibration) for calibration in calibrations]
     results: list[Measures] = [{} for _ in cards]
     for site in (*(part.test for part in schedule.splits), *unseen):
-        logits = model.logits(site.data)
+        logits = model.accepted_logits(site.data)
+        note_flags(site.name, UNFAMILIAR * model.rejected(site.data))
         samples = [sample_at(site, card, logits) for card in cards]
         forecasts = _forecast_measures(model, site, resamples, samples[0].seed)
         for result, sample in zip(results, samples, strict=True):
@@ -202,7 +204,7 @@ def _card(model: Fittable, schedule: Schedule, calibration: CalibrationKind) -> 
     if calibration == "preset":
         return model.card
     card, last = replace(model.card), schedule.fragments[-1]
-    rows = TuneRows.of(last.tune, model.logits(last.tune))
+    rows = TuneRows.of(last.tune, model.accepted_logits(last.tune))
     calibrate_by_temperature(card, rows, last.name, fit=calibration == "temperature")
     return card
 

@@ -1,9 +1,11 @@
 """Validate a table of predictions: at each site, for sites together, and against other models."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
+import numpy as np
 import polars as pl
 
 from secondsite.errors import InputError, suggestion
@@ -22,9 +24,9 @@ from secondsite.metrics.validation import (
     Role,
     Validation,
 )
-from secondsite.notices import notice
+from secondsite.notices import exclude, notice
 from secondsite.progress import hide_progress, progress
-from secondsite.sites.predictions.table import Predictions
+from secondsite.sites.predictions.table import REJECTED, Predictions
 from secondsite.sites.site import SIMULATED_ID
 
 ROUGH_RESAMPLES = 200
@@ -117,10 +119,18 @@ def validate_predictions(
         notice(
             f"Intervals from under {ROUGH_RESAMPLES} resamples are rough; under 20 there are none."
         )
+    named = [*roles, *predictions.keys["site"].unique(maintain_order=True)]
+    # A photograph with no label is counted under that reason.
+    out = predictions.rejected & ~np.isnan(predictions.labels).all(1)
+    rejected = predictions.keys.filter(out).select("site", "id").rows()
+    for site, count in Counter(site for site, _ in rejected).items():
+        exclude(site, REJECTED, count, "image")
+    if rejected:
+        predictions, *against = (each.select(~out) for each in (predictions, *against))
     patient = predictions.patients(*against)
-    samples = predictions.samples(roles, patient)
+    samples = predictions.samples(named, patient)
     others = {
-        name: other.samples(roles, patient)
+        name: other.samples(named, patient)
         for name, other in zip(compared[1:], against, strict=True)
     }
     models = ComparedModels(samples, others)
@@ -179,7 +189,8 @@ def validate_predictions(
         predictions.is_score,
         limit=limit,
     )
-    return models.published(published(with_pooled(exact, samples, others)))
+    found = models.published(published(with_pooled(exact, samples, others)))
+    return replace(found, rejected=frozenset(rejected))
 
 
 def _note_unscored(sites: Sequence[EvaluatedSite], samples: Mapping[str, Sample]) -> None:

@@ -15,6 +15,9 @@ from secondsite.errors import InputError
 from secondsite.learners.calibration import TuneRows
 from secondsite.learners.card import Card
 from secondsite.learners.options import Penalties
+from secondsite.notices import notice
+from secondsite.sites.photos.photos import Photos
+from secondsite.sites.predictions.table import REJECTED, UNFAMILIAR
 from secondsite.sites.records.dictionary import Declared
 from secondsite.sites.site import Data, Reader, Site, SiteFragment, TrainingReader
 from secondsite.storage.checkpoints import EpochFile
@@ -47,9 +50,21 @@ class Predictor(ABC):
         """Return the (N, K) logits of the rows of `data`, before calibration."""
 
     def flags(self, data: Any) -> np.ndarray | None:
-        """Return each row's reason not to be judged, as `data.predictions.flags` numbers them, or
+        """Return each row's reason not to be judged, as `Predictions.flags` numbers them, or
         None if this model flags nothing."""
         return None
+
+    def rejected(self, data: Data) -> np.ndarray:
+        """Return the (N,) mask of the photographs that get no risk, since they are unfamiliar."""
+        flags = self.flags(data) if isinstance(data, Photos) else None
+        return np.zeros(len(data.label_matrix), bool) if flags is None else flags == UNFAMILIAR
+
+    def accepted_logits(self, data: Data) -> np.ndarray:
+        """Return the logits, with NaN for what is `rejected`. Every risk and fit starts here."""
+        logits = self.logits(data)
+        return (
+            np.where(out[:, None], np.nan, logits) if (out := self.rejected(data)).any() else logits
+        )
 
     def imputed_logits(self, data: Any) -> np.ndarray | None:
         """Return the (N, M, K) logits in M imputations of `data`, or None if there are none.
@@ -171,7 +186,13 @@ class Fittable(Predictor):
 
     def tune_rows(self, site: SiteFragment) -> TuneRows | None:
         """Return a site's tune part as calibration takes it, or None if it would mislead."""
-        return TuneRows.of(site.tune, self.logits(site.tune), site.train)
+        logits = self.accepted_logits(site.tune)
+        if count := self.rejected(site.tune).sum():
+            notice(
+                f"{site.name}: {count:,} tune photograph(s) are {REJECTED}, so no calibration or "
+                "threshold rests on them."
+            )
+        return TuneRows.of(site.tune, logits, site.train)
 
     def cross_fitted_rows(
         self, site: SiteFragment, fragments: Sequence[SiteFragment]

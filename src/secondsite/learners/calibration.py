@@ -33,6 +33,7 @@ from secondsite.metrics.stays import suits_utility, youden_gains
 from secondsite.metrics.sums import FEWEST_MASKED, Totals, summed, totals_of
 from secondsite.notices import notice
 from secondsite.pruning.heads import LinearHead
+from secondsite.sites.photos.photos import Photos
 from secondsite.sites.records.stays import Stays
 from secondsite.sites.records.visits import Visits
 from secondsite.sites.site import Data
@@ -95,7 +96,13 @@ class TuneRows(Tune):
     @classmethod
     def of(cls, tune: Data, logits: np.ndarray, train: Data | None = None) -> Self:
         """Take the rows of `tune` that have a label, with their logits. With follow-up, they are
-        given the observed risk that they have together with the site's part `train`."""
+        given the observed risk that they have together with the site's part `train`.
+
+        A photograph that has no logit is left out.
+        """
+        if isinstance(tune, Photos) and not (has := ~np.isnan(logits).any(1)).all():
+            kept = tune.select(has)
+            return cls.of(kept, logits[has], kept if tune is train else train)
         labels, rows = tune.label_matrix, rows_to_learn(tune, None if tune is train else train)
         patient = tune.keys()["patient"].rank("dense").to_numpy()
         gains = alarm_gains_at([tune], labels[rows])

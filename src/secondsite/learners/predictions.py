@@ -7,13 +7,14 @@ import numpy as np
 import polars as pl
 
 from secondsite.arguments import Sources
-from secondsite.errors import InputError
+from secondsite.errors import InputError, listed
 from secondsite.learners.base import Model, Predictor
 from secondsite.learners.card import Card
 from secondsite.metrics.sample import Sample
-from secondsite.notices import notice
-from secondsite.sites.predictions.table import Predictions, note_flags
-from secondsite.sites.site import Site, with_distinct_names
+from secondsite.notices import exclude, notice
+from secondsite.sites.photos.photos import Photos
+from secondsite.sites.predictions.table import REJECTED, Predictions, all_rejected, note_flags
+from secondsite.sites.site import D, Site, with_distinct_names
 from secondsite.sites.sources import read_each, subgroup_columns
 
 
@@ -57,7 +58,7 @@ def predictions_of(model: Predictor, site: Site, *, measured: bool = True) -> Pr
 
     Those that will be `measured` have the risks in any imputations too.
     """
-    predictions = predictions_at(site, model.card, model.logits(site.data))
+    predictions = predictions_at(site, model.card, model.accepted_logits(site.data))
     if (flags := model.flags(site.data)) is not None:
         note_flags(site.name, flags)
     if measured and (logits := model.imputed_logits(site.data)) is not None:
@@ -90,5 +91,36 @@ def with_risks(site: Site, card: Card, risks: np.ndarray) -> Predictions:
 
 
 def sample_at(site: Site, card: Card, logits: np.ndarray) -> Sample:
-    """Return those of the same rows that have a label, in the form that the measures take."""
-    return predictions_at(site, card, logits).samples([site.name])[site.name].scorable()
+    """Return those of the same rows that have a label and a risk, as the measures take them.
+
+    The patients of rejected photographs are still resampled, so that two models which reject
+    different ones share their resamples.
+    """
+    sample = predictions_at(site, card, logits).samples([site.name])[site.name]
+    scorable = sample.scorable()
+    if not (isinstance(site.data, Photos) and np.isnan(logits).any() and len(scorable.patient)):
+        return scorable
+    labelled = sample.select(~np.isnan(sample.labels).all(1))
+    patient = labelled.patient[labelled.usable.any(1)]
+    return replace(scorable, patient=patient, drawn_from=labelled.patient_count)
+
+
+def accepted_parts(
+    model: Predictor, sites: Sequence[Site], parts: Sequence[D], use: str
+) -> list[D]:
+    """Return a part of each site without the photographs that the model rejects, and count those.
+
+    `use` says what the parts are for, in the flow of participants.
+    """
+    rejected = [model.rejected(part) for part in parts]
+    if not any(out.any() for out in rejected):
+        return list(parts)
+    if all(out.all() for out in rejected):
+        raise InputError(all_rejected(listed(site.name for site in sites)))
+    for site, part, out in zip(sites, parts, rejected, strict=True):
+        if count := (out & ~np.isnan(part.label_matrix).all(1)).sum():
+            exclude(use, REJECTED, count, part.unit)
+            notice(
+                f"{site.name}: {count:,} photograph(s) {use.lower()} are left out as {REJECTED}."
+            )
+    return [part.select(~out) for part, out in zip(parts, rejected, strict=True)]

@@ -34,6 +34,7 @@ from secondsite.learners.calibration import (
 )
 from secondsite.learners.card import Card
 from secondsite.learners.development import Split
+from secondsite.learners.predictions import accepted_parts
 from secondsite.metrics.calibration import Calibration, clipped
 from secondsite.metrics.censoring import FollowUp, repeated_rows
 from secondsite.metrics.estimate import Undefined
@@ -85,6 +86,8 @@ def update_model(
         else split.site.data.select(split.site.part_of_units(card.split_seed) != TEST)
         for split, tuned in zip(splits, tunes, strict=True)
     ]
+    only_tune = all(part is tuned for part, tuned in zip(parts, tunes, strict=True))
+    parts = accepted_parts(model, sites, parts, "For the recalibration")
     logits, from_totals = [model.logits(part) for part in parts], trained_at_all(card, sites)
     by_site, cards = {}, {}
     for site, part, scores in zip(sites, parts, logits, strict=True) if len(sites) > 1 else ():
@@ -101,7 +104,6 @@ def update_model(
         tune = SummedTune.of(rows_at, card, _cross_fits(model, splits)).cross_fitted_if_few()
     else:
         pooled = parts[0].pool(parts) if len(parts) > 1 else parts[0]
-        only_tune = all(part is tuned for part, tuned in zip(parts, tunes, strict=True))
         rows = TuneRows.of(pooled, np.concatenate(logits))
         tune = rows if only_tune else replace(rows, among="recalibration")
     if from_totals and isinstance(model, Fittable) and not model.fits_calibration:

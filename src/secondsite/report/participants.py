@@ -17,7 +17,7 @@ from secondsite.report.table_one import Characteristics, table_one
 from secondsite.report.table_one_by_site import table_one_by_site
 from secondsite.report.tables import count_table
 from secondsite.report.words import counted, suppression
-from secondsite.sites.predictions.table import KEYS, Predictions
+from secondsite.sites.predictions.table import KEYS, REJECTED, Predictions
 from secondsite.sites.records.dictionary import spelling
 from secondsite.sites.records.levels import Level, level_of
 from secondsite.sites.records.stays import EARLY_EVENT
@@ -61,7 +61,12 @@ class Participants:
 
 def whole_flow(validation: Validation, participants: Participants) -> list[Step]:
     """Return the flow with its last steps, from the patients of each role to those scored."""
-    steps = list(participants.flow)
+    steps, rejected = list(participants.flow), Counter[str]()
+    roles = {site.name: ROLE_NAMES[site.role] for site in validation.sites}
+    for one in kept_exclusions():
+        if one.reason == REJECTED:
+            rejected[roles.get(one.source, one.source)] += one.count
+    steps += [Step(data, f"Left out: {REJECTED}", n, "image") for data, n in rejected.items()]
     for role, total in validation.by_role.items():
         counts = total.counts
         lost = {
@@ -136,6 +141,8 @@ def participants_at(
     flow = [*reading, *flow]
     if unit == "patient" and any(site.data.patients.is_duplicated().any() for site in sites):
         unit, flow = "row", [replace(s, unit="row") if s.unit == unit else s for s in flow]
+    if validation.rejected:  # or Table 1 less the scored would give their outcomes away
+        labelled &= [(s.name, id) not in validation.rejected for s in sites for id in s.data.ids]
     values = sites[0].data.characteristics([site.data for site in sites])
     values = values.filter(labelled) if values.width else values
     spelled = spelling(chain(*{id(site.dictionary): site.dictionary for site in sites}.values()))
@@ -187,7 +194,7 @@ def _judged(
 
 def _reading_flow(sites: Sequence[Site]) -> list[Step]:
     """Return what reading has left out: rows of the files, and then whole units."""
-    exclusions, unit = kept_exclusions(), sites[0].data.unit
+    exclusions, unit = [e for e in kept_exclusions() if e.reason != REJECTED], sites[0].data.unit
     accounted = {s.source for s in sites} | {e.source for e in exclusions if e.reason != NOT_NAMED}
     unnamed = {e.source: e for e in exclusions if e.source not in accounted}
     totals = Counter[tuple[str, str, str]]()

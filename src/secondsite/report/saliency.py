@@ -28,6 +28,7 @@ from secondsite.sites.photos.decoding import DARK, quiet_decoders
 from secondsite.sites.photos.description import description_of
 from secondsite.sites.photos.lesions import find_masks, lesion_share
 from secondsite.sites.photos.photos import Photos
+from secondsite.sites.predictions.table import all_rejected
 from secondsite.sites.sources import first_source, only_site, read_each
 
 SHARES, SCORES = "saliency.csv", "patch-scores.csv"
@@ -143,9 +144,11 @@ def explain_photos(
     site = only_site(read_each(reader, source), "A model is explained")
     if model.card.has_seen(site.public_digest):
         notice(f"The model has learned from {site.name}, so its maps there may flatter it.")
-    photos = site.data
-    masks = find_masks(description_of(first_source(source)), [Path(path) for path in photos.paths])
-    risks = predictions_of(model, site).risks
+    masks = find_masks(description_of(first_source(source)), list(map(Path, site.data.paths)))
+    predictions = predictions_of(model, site)
+    if (rejected := predictions.rejected).all():
+        raise InputError(all_rejected(site.name))
+    photos, risks = site.data.select(~rejected), predictions.risks[~rejected]
     output = risks.argmax(1) if outcome is None else np.full(len(photos), names.index(outcome))
     ranked = np.argsort(-risks[np.arange(len(photos)), output], kind="stable")
     drawn = ranked[np.unique(np.linspace(0, len(ranked) - 1, shown).round().astype(int))].tolist()

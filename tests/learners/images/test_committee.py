@@ -266,8 +266,8 @@ def test_photographs_that_it_should_not_judge_are_flagged(north, clinics, tmp_pa
     rows = pl.read_csv(tmp_path / "risks.csv")
     found = dict(rows.select("id", "image_flag").rows())
     assert found == {f"{name}.png": flag for name, (_, flag) in pictures.items()}
-    assert rows["risk"].is_finite().all()
-    assert "should not judge 4 of 5 photograph(s) (2 nearly black; 1 badly blurred" in caplog.text
+    assert rows.filter(pl.col("risk").is_null())["id"].to_list() == ["noise.png"]
+    assert "should not judge 3 photograph(s) (2 nearly black; 1 badly blurred" in caplog.text
     assert north.predictions["image_flag"].is_not_null().mean() < 0.05
 
 

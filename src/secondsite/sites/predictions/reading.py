@@ -13,11 +13,16 @@ from secondsite.metrics.sample import Outcome
 from secondsite.notices import notice
 from secondsite.sites.predictions.table import (
     ENTRY_COLUMN,
+    FLAG_COLUMN,
+    FLAG_NAMES,
     FOLLOW_UP_COLUMNS,
     KEYS,
+    UNFAMILIAR,
     UNIT_COLUMN,
     YEARS_COLUMN,
     Predictions,
+    all_rejected,
+    note_flags,
 )
 from secondsite.sites.records.layouts.role_columns import MOST_LATER
 from secondsite.sites.records.layouts.roles import (
@@ -110,7 +115,10 @@ def read_predictions(table: Table, columns: Columns, threshold: float | None) ->
         _require_sum_of_one(table, risks)
     if outcome.task == "binary" and risks.shape[1] == 2:
         risks = risks[:, [list(risk_columns).index(outcome.names[0])]]
+    flags = _image_flags(table)
     if np.isnan(labels + risks).all():
+        if flags is not None and (flags == UNFAMILIAR).all():
+            raise InputError(all_rejected(table.source))
         raise InputError(
             f"{table.source} has no row with both a label and a risk. Check its columns."
         )
@@ -120,6 +128,9 @@ def read_predictions(table: Table, columns: Columns, threshold: float | None) ->
         alarm = None  # it belongs to the column named risk
     alarms = _alarms(table, alarm, risks) if alarm and outcome.task == "binary" else None
     found = Predictions(outcome, keys, labels, risks, alarms, threshold, is_score=columns.is_score)
+    found = replace(found, flags=flags)
+    for site in () if columns.matched else keys["site"].filter(found.rejected).unique().sort():
+        note_flags(site, UNFAMILIAR * found.rejected[(keys["site"] == site).to_numpy()])
     if horizon := columns.horizon:
         if not _is_ours(table, columns):
             _require_no_intervals(table, columns, time, ending)
@@ -137,6 +148,14 @@ def read_predictions(table: Table, columns: Columns, threshold: float | None) ->
         years = table.filled(pl.Series(visits, table.numbers(visits), nan_to_null=True))
         return replace(found, years=years.to_numpy())
     return replace(found, years=_years_of_dated_visits(keys))
+
+
+def _image_flags(table: Table) -> np.ndarray | None:
+    """Return the flags of photographs, if the table has them as our own predictions.csv does."""
+    if not (column := table.find(FLAG_COLUMN)):
+        return None
+    codes = {str(FLAG_NAMES[code]): code for code in range(1, UNFAMILIAR + 1)}
+    return table.text(column).replace_strict(codes, default=0, return_dtype=pl.UInt8).to_numpy()
 
 
 def require_usable_options(table: Table, columns: Columns, found: Predictions) -> None:
@@ -159,10 +178,11 @@ def require_usable_options(table: Table, columns: Columns, found: Predictions) -
 
 
 def _require_random_blanks(found: Predictions, source: str) -> None:
-    """Refuse blank risks that depend on the outcome, by stay and then by row."""
+    """Refuse blank risks that depend on the outcome, by stay and then by row. A rejected
+    photograph has its reason."""
     if not np.isnan(found.risks).any():
         return
-    keys, labels = found.keys, found.labels
+    keys, labels = found.keys, np.where(found.rejected[:, None], np.nan, found.labels)
     if found.follow_up is not None and found.horizon:
         labels = np.where(known_by(found.follow_up, found.horizon)[:, None] == 1, labels, np.nan)
     stay = pl.int_range(pl.len()) if keys["time"].has_nulls() else pl.col("id")
@@ -218,7 +238,10 @@ def read_unlabelled(table: Table, columns: Columns, outcome: Outcome) -> Predict
             f"{table.source} has risks of {listed(names)}, but the labelled table has those of "
             f"{listed(outcome.names)}. Give both the same columns, in the same order."
         )
-    return found or Predictions(outcome, _keys(table, columns), np.full(risks.shape, np.nan), risks)
+    if found:
+        return found
+    unknown = np.full(risks.shape, np.nan)
+    return Predictions(outcome, _keys(table, columns), unknown, risks, flags=_image_flags(table))
 
 
 def _read_risks(table: Table, columns: Columns) -> tuple[dict[str, str], np.ndarray]:

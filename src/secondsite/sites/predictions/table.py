@@ -29,14 +29,11 @@ MISSING_GROUP = "missing"
 
 FLAG_COLUMN = "image_flag"
 DARK, BLURRED, UNFAMILIAR = 1, 2, 3  # why a model should not judge a photograph; 0 is no flag
+REJECTED = "no fundus, or unlike the training photographs"  # the unfamiliar ones, which get no risk
 INPUT_FLAG_COLUMN = "input_flag"
 BLANK, UNKNOWN_LEVEL = 4, 5  # a row has what the model has not learned from
 FLAG_NAMES = (None, "dark", "blurred", "unfamiliar", "blank", "unknown level")
-_MEANINGS = {
-    DARK: "nearly black",
-    BLURRED: "badly blurred",
-    UNFAMILIAR: "no fundus, or unlike all that the model was trained on",
-}
+_DOUBTS = {DARK: "nearly black", BLURRED: "badly blurred"}
 
 
 @dataclass(frozen=True)
@@ -121,6 +118,11 @@ class Predictions:
             key: field[rows] for key, field in vars(self).items() if isinstance(field, np.ndarray)
         }
         return replace(self, keys=self.keys.filter(rows), **arrays)
+
+    @property
+    def rejected(self) -> np.ndarray:
+        """The (N,) mask of the photographs that have no risk because they are unfamiliar."""
+        return (self.flags == UNFAMILIAR) & np.isnan(self.risks).all(1)
 
     def patients(self, *others: "Predictions") -> np.ndarray:
         """Return a number for each row's patient, which does not depend on the order of the rows.
@@ -332,14 +334,32 @@ def _round_cuts(values: np.ndarray) -> np.ndarray:
     )
 
 
+def all_rejected(source: str) -> str:
+    """Return the message for a site at which the model gives no risk at all."""
+    return (
+        f"{source}: no photograph gets a risk, since each is {REJECTED}. Check that they are of "
+        "the model's kind, which is either whole fundi or crops of the optic disc. If they are, "
+        "train the model on such photographs too."
+    )
+
+
 def note_flags(site: str, flags: np.ndarray) -> None:
-    """Give a notice that counts the flagged photographs of a site, if it has any."""
+    """Give notices that count the flagged photographs of a site. They do not give its size, which
+    a report may have to hide."""
     counts = np.bincount(flags, minlength=len(FLAG_NAMES))
-    if counts[1:BLANK].any():
-        reasons = "; ".join(f"{counts[k]:,} {words}" for k, words in _MEANINGS.items() if counts[k])
+    if counts[UNFAMILIAR] == len(flags) > 0:
+        notice(all_rejected(site), site)
+    elif counts[UNFAMILIAR]:
         notice(
-            f"{site}: the model should not judge {counts[1:].sum():,} of {len(flags):,} "
-            f"photograph(s) ({reasons}). They have risks and count in the measures, and the "
-            f"column {FLAG_COLUMN} of the predictions marks them.",
+            f"{site}: {counts[UNFAMILIAR]:,} photograph(s) are {REJECTED}. They get no risk and no "
+            "alarm, and are left out of the measures. Someone must look at those that the column "
+            f"{FLAG_COLUMN} of the predictions marks as {FLAG_NAMES[UNFAMILIAR]}.",
+            site,
+        )
+    if reasons := [f"{counts[k]:,} {words}" for k, words in _DOUBTS.items() if counts[k]]:
+        notice(
+            f"{site}: the model should not judge {counts[list(_DOUBTS)].sum():,} photograph(s) "
+            f"({'; '.join(reasons)}). They have risks and count in the measures, and the column "
+            f"{FLAG_COLUMN} of the predictions marks them.",
             site,
         )
