@@ -84,6 +84,7 @@ def test_a_validation_leaves_them_out_and_counts_them(north, sites, tmp_path):
     for run in (mixed, again):
         assert_same_results(run, clean)
         assert left_out(run) == {"External sites": NOISE}
+        assert f"no risk to {NOISE} photograph(s) of east" in " ".join(run.summary)
         assert f"east: {NOISE} photograph(s) are no fundus" in json.dumps(run.metrics["notices"])
     assert mixed.metrics["flow"][0]["count"] == len(rows)
     one, other = ((run.folder / "tables/table_1.csv").read_text() for run in (mixed, clean))
@@ -92,11 +93,25 @@ def test_a_validation_leaves_them_out_and_counts_them(north, sites, tmp_path):
     assert updated.predictions["risk"].null_count() == sum(left_out(updated).values()) == NOISE
 
 
-@pytest.mark.parametrize("command", [secondsite.recalibrate])
+def test_two_models_are_compared_where_both_give_a_risk(north, clinics, sites, tmp_path):
+    options = {"backbone": "test_resnet", "weights": "random", "frozen": True, "size": 32}
+    flagless = secondsite.ImageClassifier(**options).fit(clinics[0])
+    for first, second in ((north, flagless), (flagless, north)):
+        mixed, clean = (
+            secondsite.validate(first, sites[kind], tmp_path, against=second, force=True, **QUICK)
+            for kind in ("mixed", "clean")
+        )
+        one, other = (run.metrics["comparisons"]["east"] for run in (mixed, clean))
+        for model in ("first", "second"):
+            assert one[model]["auroc"]["value"] == pytest.approx(other[model]["auroc"]["value"])
+
+
+@pytest.mark.parametrize("command", [secondsite.recalibrate, secondsite.prune])
 def test_no_fit_rests_on_them(north, sites, command):
     mixed, clean = (command(north, sites[kind], **QUICK) for kind in ("mixed", "clean"))
     assert_same_results(mixed, clean)
     assert mixed.predictions.drop_nulls("risk").equals(clean.predictions)
+    assert mixed.metrics.get("pruning") == clean.metrics.get("pruning")
     assert sum(left_out(mixed).values()) == NOISE
     with pytest.raises(InputError, match="no photograph gets a risk"):
         command(north, sites["noise"], **QUICK)

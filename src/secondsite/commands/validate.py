@@ -363,13 +363,13 @@ class _Scoring:
             threshold, source = self.threshold, other.source
             if not other.risk and (_is_model(source) or _is_run(source)):
                 second = open_model(source, self.sites, self.positive, "auto")
-                here, theirs = sites[0].data.target, second.card.target
-                if here.horizon and theirs and theirs.horizon:
+                here, theirs = getattr(sites[0].data, "target", None), second.card.target
+                if here and here.horizon and theirs and theirs.horizon:
                     stated = here.time_unit and theirs.time_unit
                     set_horizon(
                         second, timedelta(hours=here.horizon) if stated else first.horizon or 0
                     )
-                elif here.horizon and second.kind == "equation":  # the site may have no horizon
+                elif here and here.horizon and second.kind == "equation":  # it may have no horizon
                     second.card.target = here
                 _, risks, learned[name] = self.at_sites(second)
                 source, threshold = replace(risks, follow_up=None).frame(), risks.threshold

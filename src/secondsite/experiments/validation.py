@@ -190,7 +190,7 @@ def validate_predictions(
         limit=limit,
     )
     found = models.published(published(with_pooled(exact, samples, others)))
-    return replace(found, rejected=frozenset(rejected))
+    return replace(found, rejected=tuple(rejected))
 
 
 def _note_unscored(sites: Sequence[EvaluatedSite], samples: Mapping[str, Sample]) -> None:

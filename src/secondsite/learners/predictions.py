@@ -1,5 +1,6 @@
 """A model's risks at a site, as the rows of predictions.csv and as a sample to measure."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from secondsite.arguments import Sources
 from secondsite.errors import InputError, listed
 from secondsite.learners.base import Model, Predictor
 from secondsite.learners.card import Card
+from secondsite.learners.development import Split
 from secondsite.metrics.sample import Sample
 from secondsite.notices import exclude, notice
 from secondsite.sites.photos.photos import Photos
@@ -110,17 +112,24 @@ def accepted_parts(
 ) -> list[D]:
     """Return a part of each site without the photographs that the model rejects, and count those.
 
-    `use` says what the parts are for, in the flow of participants.
+    `use` says what the parts are for, such as "pruning".
     """
     rejected = [model.rejected(part) for part in parts]
     if not any(out.any() for out in rejected):
         return list(parts)
-    if all(out.all() for out in rejected):
-        raise InputError(all_rejected(listed(site.name for site in sites)))
+    counts = Counter[str]()
     for site, part, out in zip(sites, parts, rejected, strict=True):
-        if count := (out & ~np.isnan(part.label_matrix).all(1)).sum():
-            exclude(use, REJECTED, count, part.unit)
-            notice(
-                f"{site.name}: {count:,} photograph(s) {use.lower()} are left out as {REJECTED}."
-            )
+        counts[site.name] += int((out & ~np.isnan(part.label_matrix).all(1)).sum())
+    if all(out.all() for out in rejected):
+        raise InputError(all_rejected(listed(counts)))
+    for name, count in (+counts).items():
+        exclude(f"For {use}", REJECTED, count, "image")
+        notice(f"{name}: {count:,} photograph(s) are left out of {use}, since they are {REJECTED}.")
     return [part.select(~out) for part, out in zip(parts, rejected, strict=True)]
+
+
+def accepted_splits(model: Predictor, splits: Sequence[Split], use: str) -> list[Split]:
+    """Return the splits with `accepted_parts` for their training and tune parts."""
+    parts = [part for split in splits for part in (split.train, split.tune)]
+    kept = iter(accepted_parts(model, [s.site for s in splits for _ in range(2)], parts, use))
+    return [replace(split, train=next(kept), tune=next(kept)) for split in splits]

@@ -87,7 +87,7 @@ def update_model(
         for split, tuned in zip(splits, tunes, strict=True)
     ]
     only_tune = all(part is tuned for part, tuned in zip(parts, tunes, strict=True))
-    parts = accepted_parts(model, sites, parts, "For the recalibration")
+    parts = accepted_parts(model, sites, parts, "recalibration")
     logits, from_totals = [model.logits(part) for part in parts], trained_at_all(card, sites)
     by_site, cards = {}, {}
     for site, part, scores in zip(sites, parts, logits, strict=True) if len(sites) > 1 else ():

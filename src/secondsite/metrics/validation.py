@@ -118,7 +118,7 @@ class Validation:
     time_unit: str = ""  # of the follow-up, such as "days", if it is known
     limit: int = MIN_CELL_COUNT  # under which a count of patients is small
     side_by_side: SideBySide | None = None  # the `compared` models, as they may be published
-    rejected: frozenset[tuple[str, str]] = frozenset()  # site and id of each photograph left out
+    rejected: tuple[tuple[str, str], ...] = ()  # the site and id of each photograph left out
     # metrics/pooling.py sets these three. The curves are by outcome, and the plots then by site.
     pooled_subgroups: list[PooledSubgroups] = field(default_factory=list)
     pooled_curves: dict[str, PooledCurve] = field(default_factory=dict)

@@ -141,8 +141,8 @@ def participants_at(
     flow = [*reading, *flow]
     if unit == "patient" and any(site.data.patients.is_duplicated().any() for site in sites):
         unit, flow = "row", [replace(s, unit="row") if s.unit == unit else s for s in flow]
-    if validation.rejected:  # or Table 1 less the scored would give their outcomes away
-        labelled &= [(s.name, id) not in validation.rejected for s in sites for id in s.data.ids]
+    if out := set(validation.rejected):  # Table 1 less the scored would give their outcomes away
+        labelled &= [(s.name, id) not in out for s in sites for id in s.data.ids]
     values = sites[0].data.characteristics([site.data for site in sites])
     values = values.filter(labelled) if values.width else values
     spelled = spelling(chain(*{id(site.dictionary): site.dictionary for site in sites}.values()))

@@ -35,6 +35,7 @@ from secondsite.report.page import Section, Supplement
 from secondsite.report.sample_size import NEEDED_FOR, Needed, needed_at
 from secondsite.report.subgroups import subgroup_cautions
 from secondsite.report.words import MOST_DESCRIBED, at_site, chance_note, inline, joined, percent
+from secondsite.sites.predictions.table import REJECTED
 
 # By the side of 1 on which the interval of observed/expected lies.
 _VERDICTS = {-1: "too high", 1: "too low", 0: "not clearly too high or too low"}
@@ -68,7 +69,7 @@ def summary_section(validation: Validation, added: Supplement) -> Section:
     It describes the sites that are not internal tests, or the internal tests if there is no other
     site. One or two sites are described one by one, and more are summed up.
     """
-    limitations = [*added.limitations, *_withheld(validation)]
+    limitations = [*_rejected(validation), *added.limitations, *_withheld(validation)]
     if validation.cross_fitted:
         text = [*added.opening, *_recalibrated(validation), " ".join(update_sentences(validation))]
         return Section("Summary", [*added.cautions, *filter(None, text)], limitations=limitations)
@@ -104,6 +105,16 @@ def summary_section(validation: Validation, added: Supplement) -> Section:
             *limitations,
         ],
     )
+
+
+def _rejected(validation: Validation) -> list[str]:
+    if not (sites := [site for site, _ in validation.rejected]):
+        return []
+    where = listed(dict.fromkeys(sites))
+    return [
+        f"The model gave no risk to {len(sites):,} photograph(s) of {where}, since they are "
+        f"{REJECTED}. These results hold only for those that it accepts."
+    ]
 
 
 def _apparent(validation: Validation) -> list[str]:
