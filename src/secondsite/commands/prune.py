@@ -10,6 +10,7 @@ from secondsite.errors import InputError, listed, require_choice, require_range
 from secondsite.experiments.pruning import prune_backbone, prune_head, require_patients
 from secondsite.learners.abilities import Forecaster, Prunable
 from secondsite.learners.development import Split, read_sites
+from secondsite.learners.predictions import accepted_splits
 from secondsite.learners.registry import name_of
 from secondsite.notices import keep_notices
 from secondsite.pruning.selectors import GreedyFeaturePruner
@@ -99,6 +100,7 @@ def prune(
     reader = loaded.reader(subgroup_columns(by))
     inside, outside = read_sites(reader, sites, external, loaded.card.sites, loaded.check_site)
     splits = [Split.of(site, loaded.card.split_seed) for site in inside]
+    splits = accepted_splits(loaded, splits, "pruning")
     for group in [[split] for split in splits] if worst_site else [splits]:
         require_patients(group, fits_weights=method == "l1" or on_backbone)
     scored = ScoredSites.of([split.test for split in splits], outside)

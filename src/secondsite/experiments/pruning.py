@@ -199,6 +199,7 @@ class VariantScorer:
             logits = masked_logits(
                 variant.head, features if chosen is None else chosen, variant.mask
             )
+            logits[self.model.rejected(site.data)] = np.nan
             parts.append(predictions_at(site, variant.card, logits))
         return Predictions.joined(parts)
 
@@ -214,6 +215,7 @@ class VariantScorer:
         x = np.concatenate([z for _, z in inside])
         y = np.concatenate([site.data.label_matrix for site, _ in inside])
         known, patient = ~np.isnan(y).any(1), _patient_numbers([site.data for site, _ in inside])
+        known &= ~np.concatenate([self.model.rejected(site.data) for site, _ in inside])
         if _has_small_count(y[known], patient[known], limit):
             return str(HIDDEN.reason)
         try:
