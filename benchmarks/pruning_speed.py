@@ -51,7 +51,8 @@ def sorts_alone(rows, width):
 
 
 def ratios():
-    whole_grid(*problem(200, 8))()  # the first run compiles the kernels
+    for outputs in (1, 5):  # the first runs compile the kernels
+        whole_grid(*problem(200, 8, outputs))()
     for name, shape in {
         "8 labels": (8, True),
         "5 classes": (5, False),

@@ -62,6 +62,19 @@ def test_saturated_probabilities_keep_their_order(outputs):
     assert pruner.scores_.tolist() == [1.0]
 
 
+@pytest.mark.parametrize("scale", [1, 30, 2000])
+@pytest.mark.parametrize("coarse", [False, True])
+def test_five_classes_score_as_literally_with_ties_and_far_apart_logits(coarse, scale):
+    rng = np.random.default_rng(0)
+    Z, y = rng.normal(size=(700, 5)) * scale, rng.integers(5, size=700)
+    Z = np.round(Z) if coarse else Z
+    head = np.eye(5), np.zeros(5)
+    expected = literal.score(Z, y, head, np.ones(5, bool))
+    assert GreedyFeaturePruner(head, 5, 1).fit(Z, y).score(Z, y) == pytest.approx(
+        expected, abs=2e-12
+    )
+
+
 @pytest.mark.parametrize("task", TASKS)
 def test_a_callable_head_gives_the_same_result(task):
     Z, y, (weight, bias) = classifier(task, 200, 11)

@@ -122,23 +122,26 @@ def auroc_and_auprc(events: np.ndarray, others: np.ndarray) -> tuple[float, floa
     """
     n_events, n_others = len(events), len(others)
     twice_wins, precision = 0, 0.0
-    i, below = 0, 0  # the events and the others that are under the current score
+    i, block, u = 0, 0, np.uintp  # unsigned, so that no code is made for negative indices
     while i < n_events:
-        score, tied = events[i], 1
-        while i + tied < n_events and events[i + tied] == score:
+        score, tied = events[u(i)], 1
+        while i + tied < n_events and events[u(i + tied)] == score:
             tied += 1
-        # Counting four at a time causes far fewer branch mispredictions than one at a time.
-        step = 4
-        while step == 4 and below + 4 <= n_others:
-            at = np.uintp(below)  # unsigned, so that no code is made for negative indices
-            step = (others[at] < score) + (others[at + np.uintp(1)] < score)
-            step += (others[at + np.uintp(2)] < score) + (others[at + np.uintp(3)] < score)
-            below += step
+        # The others under the score are counted in blocks of 16, and then by fours and by ones with
+        # no branch. That mispredicts few branches, and no event waits for the one before it.
+        while block + 16 <= n_others and others[u(block + 15)] < score:
+            block += 16
+        below = block
+        if block + 16 <= n_others:
+            for step in (4, 1):
+                a, b = others[u(below + step - 1)], others[u(below + 2 * step - 1)]
+                c = others[u(below + 3 * step - 1)]
+                below += step * ((a < score) + (b < score) + (c < score))
         level = below
-        while level < n_others and others[np.uintp(level)] <= score:
-            below += others[np.uintp(level)] < score
+        while level < n_others and others[u(level)] <= score:
+            below += others[u(level)] < score
             level += 1
         twice_wins += tied * (below + level)
         precision += tied * (n_events - i) / (n_events - i + n_others - below)
-        i, below = i + tied, level
+        i += tied
     return twice_wins / (2.0 * n_events * n_others), precision / n_events

@@ -1,7 +1,5 @@
 """The pruning score M = (AUROC + AUPRC) / 2, computed for many sets of logits on the same rows."""
 
-import math
-
 import numpy as np
 
 from secondsite.errors import InputError, listed
@@ -61,7 +59,9 @@ class Criterion:
         return float(self.of_arranged(arranged)[0])
 
     def of_arranged(self, arranged: np.ndarray) -> np.ndarray:
-        """Return M for each of (B, K, N) sets of scores from `arrange`, sorting them in place."""
+        """Return M for each of (B, K, N) sets of scores from `arrange`, which it overwrites."""
+        if self.softmax:
+            _arrange_log_odds(arranged, self.place)
         for output, start, middle, end, _ in self.runs.tolist():
             arranged[:, output, start:middle].sort()
             arranged[:, output, middle:end].sort()
@@ -85,42 +85,83 @@ def _merge_runs(arranged: np.ndarray, runs: np.ndarray) -> np.ndarray:
 def arrange(
     total: np.ndarray, bias: np.ndarray, softmax: bool, place: np.ndarray, out: np.ndarray
 ) -> None:
-    """Write each row's score to its place in `out` (K, N).
+    """Write each row's logit `total + bias` to its place in `out` (K, N).
 
-    The score is the logit `total + bias`, or with `softmax` the log odds of the class.
+    With `softmax` the rows stay in their order, since a class's score needs the row's other logits.
     """
-    if softmax:
-        _arrange_log_odds(total, bias, place, out)
-        return
     for k in range(len(total)):
-        for i in range(total.shape[1]):
-            out[k, place[k, i]] = total[k, i] + bias[k]
+        row, target, places, shift = total[k], out[k], place[k], bias[k]
+        if softmax:
+            for i in range(len(row)):
+                target[i] = row[i] + shift
+        else:
+            for i in range(len(row)):
+                target[places[i]] = row[i] + shift
+
+
+def _arrange_log_odds(logits: np.ndarray, place: np.ndarray) -> None:
+    """Replace (B, K, N) logits by z_k − log Σ_{j≠k} exp z_j, each in its row's place.
+
+    That orders rows like the softmax, but never saturates. The exponentials and logarithms are left
+    to NumPy, which takes several at a time where a compiled loop takes one.
+    """
+    terms, top = np.empty_like(logits), np.zeros(logits.shape[::2], np.int64)
+    _leads_and_exponents(logits, terms, top)
+    _sums_of_others(np.exp(terms, out=terms), top)
+    _subtract_to_places(logits, np.log(terms, out=terms), place)
 
 
 @kernel
-def _arrange_log_odds(
-    total: np.ndarray, bias: np.ndarray, place: np.ndarray, out: np.ndarray
-) -> None:
-    """Write z_k − log Σ_{j≠k} exp z_j, which orders rows like the softmax but never saturates."""
-    classes = len(total)
-    z, e = np.empty(classes), np.empty(classes)
-    for i in range(total.shape[1]):
-        top, first, second = 0, -np.inf, -np.inf
-        for k in range(classes):
-            z[k] = total[k, i] + bias[k]
-            top = k if z[k] > first else top
-            first, second = max(first, z[k]), max(second, min(first, z[k]))
+def _leads_and_exponents(logits: np.ndarray, exponents: np.ndarray, tops: np.ndarray) -> None:
+    """Find each row's top class, and replace each logit by its lead over the highest other one.
+
+    Its exponent is the logit less the row's second highest, or for the top class the reverse.
+    """
+    first, second = np.empty(logits.shape[2]), np.empty(logits.shape[2])
+    for b in range(len(logits)):
+        first[:], second[:], top = -np.inf, -np.inf, tops[b]
+        for k in range(logits.shape[1]):
+            z = logits[b, k]
+            for i in range(len(z)):
+                here, highest = z[i], first[i]
+                top[i] = max(top[i], k * (here > highest))
+                first[i], second[i] = max(highest, here), max(second[i], min(highest, here))
+        for k in range(logits.shape[1]):
+            z, exponent = logits[b, k], exponents[b, k]
+            for i in range(len(z)):
+                over_first, over_second = z[i] - first[i], z[i] - second[i]
+                z[i], exponent[i] = over_second if top[i] == k else over_first, -abs(over_second)
+
+
+@kernel
+def _sums_of_others(terms: np.ndarray, tops: np.ndarray) -> None:
+    """Turn the exponents' exponentials into Σ_{j≠k} exp z_j, divided by its largest term."""
+    rest, lost, gap = np.empty(terms.shape[2]), np.empty(terms.shape[2]), np.empty(terms.shape[2])
+    for b in range(len(terms)):
+        rest[:], lost[:], gap[:], top = 0.0, 0.0, 0.0, tops[b]
         # The sum is compensated, so that rows which differ only in the order of classes tie.
-        rest, lost = 0.0, 0.0
-        for k in range(classes):
-            e[k] = 0.0 if k == top else 1.0 if z[k] == second else math.exp(z[k] - second)
-            larger, smaller = max(rest, e[k]), min(rest, e[k])
-            rest += e[k]
-            lost += (larger - rest) + smaller
-        rest += lost
-        gap = math.exp(second - first)
-        for k in range(classes):
-            if k == top:
-                out[k, place[k, i]] = (first - second) - math.log(rest)
-            else:
-                out[k, place[k, i]] = (z[k] - first) - math.log(1.0 + gap * (rest - e[k]))
+        for k in range(terms.shape[1]):
+            term = terms[b, k]
+            for i in range(len(term)):
+                before, added = rest[i], term[i] * (top[i] != k)
+                gap[i] += term[i] - added
+                rest[i] = before + added
+                lost[i] += (max(before, added) - (before + added)) + min(before, added)
+        for k in range(terms.shape[1]):
+            term = terms[b, k]
+            for i in range(len(term)):
+                total = rest[i] + lost[i]
+                with_top = 1.0 + gap[i] * (total - term[i])
+                term[i] = total if top[i] == k else with_top
+
+
+@kernel
+def _subtract_to_places(leads: np.ndarray, logs: np.ndarray, place: np.ndarray) -> None:
+    """Replace `leads` by `leads - logs`, each in its row's place."""
+    for b in range(len(leads)):
+        for k in range(len(place)):
+            lead, log, places = leads[b, k], logs[b, k], place[k]
+            for i in range(len(lead)):
+                log[i] = lead[i] - log[i]
+            for i in range(len(lead)):
+                lead[places[i]] = log[i]
