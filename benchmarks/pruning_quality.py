@@ -1,6 +1,7 @@
 """Compare greedy pruning on real features with its options, baselines and exhaustive search.
 
     python benchmarks/pruning_quality.py RUN     # RUN holds a twin trained on hospital A
+    python benchmarks/pruning_quality.py --simulated     # the two rules of `prune`
 
 The fundus features are those of an ImageNet ResNet-18.
 """
@@ -22,8 +23,11 @@ from sklearn.model_selection import train_test_split
 from secondsite import GreedyFeaturePruner, L1Pruner, MagnitudePruner
 from secondsite.learners.registry import load
 from secondsite.metrics.discrimination import auroc_and_auprc
+from secondsite.pruning import no_loss
 
 SPLITS = 20
+SEEDS = range(100, 200)  # the limits of the rule "no-loss" were chosen on earlier seeds
+HARM = 0.003  # of AUROC
 logging.disable()
 
 
@@ -133,8 +137,60 @@ def on_twin(run):
             )
 
 
-on_twin(Path(sys.argv[1]))
-for name, event in {"idrid": 2, "acrima": "glaucoma"}.items():
-    features, labels = fundus(name, "label", event)
-    for penalty, C in {"regularised": 1, "overfitted": 1000}.items():
-        on_fundus(f"{name}, {penalty} head", features, labels, C)
+def simulated(kind, rows, rng, width=128):
+    """Return features, labels and the weight of a head. The first 400 rows are for training."""
+    y, Z = rng.integers(2, size=rows), rng.normal(size=(rows, width))
+    sign, rising = y[:, None] - 0.5, np.linspace(0, 1, width)
+    if kind == "every feature helps":
+        return Z + sign * 3.74 * rising / width**0.5, y, rising[None]
+    if kind == "redundant features":
+        loading = 0.2 + 0.8 * rising
+        Z = Z / 2 + (rng.normal(size=(rows, 1)) + 2.2 * sign) * loading
+        return Z, y, loading[None] + rng.normal(size=width) / 10
+    Z[:, :16] += 0.55 * sign
+    if kind == "noise with random weights":
+        return Z, y, np.r_[np.ones(16), 0.4 * rng.normal(size=width - 16)][None]
+    return Z, y, LogisticRegression(C=0.01).fit(Z[:400], y[:400]).coef_
+
+
+def both_rules(Z, y, weight, train, tune, test):
+    """Return the share kept and the change in test AUROC, by the paper's rule and by "no-loss"."""
+    paper = GreedyFeaturePruner((weight, [0]), refit=False)
+    paper.fit(Z[train], y[train], (Z[tune], y[tune]))
+    whole = np.ones(Z.shape[1], bool)
+    masks = no_loss.candidates(paper.ranked_, whole, weight)
+    before, *after = (Z[tune] @ (weight * mask).T for mask in (whole, *masks))
+    gains = no_loss.shown_gains(y[tune, None], tune, before, after, 1 - np.mean(masks, 1), 11)
+    chosen = masks[gains.argmax()] if gains is not None and gains.max() >= 0 else whole
+
+    def auroc(mask):
+        logits = (Z @ (weight[0] * mask))[test]
+        return auroc_and_auprc(np.sort(logits[y[test] == 1]), np.sort(logits[y[test] == 0]))[0]
+
+    return [(mask.mean(), auroc(mask) - auroc(whole)) for mask in (paper.support_, chosen)]
+
+
+def show_rules(name, trials):
+    for rule, (kept, change) in zip(("paper", "no-loss"), np.moveaxis(trials, 0, 2), strict=True):
+        print(
+            f"{name}, {rule}: keeping {kept.mean():.0%}, AUROC {mean(change)}, "
+            f"harm in {np.mean(change < -HARM):.0%}"
+        )
+
+
+def on_simulated():
+    kinds = "every feature helps", "redundant features", "noise with random weights", "fitted noise"
+    for kind, tuned in itertools.product(kinds, (60, 400)):
+        parts = np.split(np.arange(5400 + tuned), [400, 400 + tuned])
+        heads = (simulated(kind, 5400 + tuned, np.random.default_rng(seed)) for seed in SEEDS)
+        show_rules(f"{kind}, {tuned} tune patients", [both_rules(*head, *parts) for head in heads])
+
+
+if sys.argv[1] == "--simulated":
+    on_simulated()
+else:
+    on_twin(Path(sys.argv[1]))
+    for name, event in {"idrid": 2, "acrima": "glaucoma"}.items():
+        features, labels = fundus(name, "label", event)
+        for penalty, C in {"regularised": 1, "overfitted": 1000}.items():
+            on_fundus(f"{name}, {penalty} head", features, labels, C)

@@ -1,12 +1,12 @@
 import numpy as np
 import polars as pl
 import pytest
-from builders import classifier, read_site, write
+from builders import classifier, first_stays, read_site, records, write
 from safetensors.numpy import save_file
 from scipy.special import expit
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from secondsite import GreedyFeaturePruner, InputError, predict, prune
+from secondsite import GreedyFeaturePruner, InputError, Twin, predict, prune
 from secondsite.forecasting.scoring import next_step_errors
 from secondsite.learners.registry import load
 
@@ -26,7 +26,7 @@ def test_a_few_tune_labels_do_not_make_the_risks_extreme(tmp_path):
     split = np.array(["train"] * 600 + ["tune"] * 30 + ["test"] * 570)
     head = saved(tmp_path / "head.npz", weight=weight / 8, bias=bias / 8)
     home = saved(tmp_path / "home.npz", features=Z, labels=y, split=split)
-    risks = prune(head, home, resamples=0).predictions["risk"].to_numpy()
+    risks = prune(head, home, rule="paper", resamples=0).predictions["risk"].to_numpy()
     assert np.std(np.log(risks / (1 - risks))) < 1.1 * np.std(logits / 8)
 
 
@@ -36,7 +36,7 @@ def test_the_tune_scores_of_a_few_events_are_not_published(tmp_path, events, hid
     Z, y, (weight, bias) = classifier("binary", 1200, 8)
     y[600:900] = np.arange(300) < events
     home = saved(tmp_path / "home.npz", features=Z, labels=y, split=SPLIT, weight=weight, bias=bias)
-    run = prune(home, out=tmp_path / "run", resamples=20)
+    run = prune(home, out=tmp_path / "run", rule="paper", resamples=20)
     logits, found = Z[600:900] @ weight[0], run.metrics["pruning"]
     score = (roc_auc_score(y[600:900], logits) + average_precision_score(y[600:900], logits)) / 2
     assert found["methods"]["none"]["tune_score"] == (None if hidden else pytest.approx(score))
@@ -51,7 +51,7 @@ def test_the_command_equals_the_pruner_and_predict_uses_its_model(task, tmp_path
     save_file({"fc.weight": weight, "fc.bias": bias}, tmp_path / "head.safetensors")
     home = saved(tmp_path / "home.npz", features=Z[:1200], labels=y[:1200], split=SPLIT)
     away = saved(tmp_path / "away.npz", X=Z[1200:], y=y[1200:], age=np.arange(300))
-    run = prune(tmp_path / "head.safetensors", home, external=away, resamples=0)
+    run = prune(tmp_path / "head.safetensors", home, external=away, rule="paper", resamples=0)
     pruner = GreedyFeaturePruner((weight, bias)).fit(Z[:600], y[:600], (Z[600:900], y[600:900]))
     np.testing.assert_array_equal(run.model_file().tensors["mask"], pruner.support_)
 
@@ -80,12 +80,82 @@ def test_one_file_may_hold_everything_and_no_gain_is_said_plainly(tmp_path):
     everything = saved(tmp_path / "all.npz", W=-np.ones(4), classes=["ill", "well"], **parts)
     with pytest.raises(InputError, match="`positive`"):
         prune(everything)
-    run = prune(everything, resamples=50, positive="ill")
+    run = prune(everything, rule="paper", resamples=50, positive="ill")
     assert run.metrics["outcome"]["names"] == ["ill"]
     assert run.metrics["pruning"]["methods"]["none"]["tune_score"] > 0.9
     assert "bias is taken as 0" in run.metrics["notices"][0]
     assert "keeps 4 of 4 features (100%). Tune data shows no gain" in " ".join(run.summary)
     assert run.metrics["sites"]["all"]["auroc"]["value"] is None  # it has no test part
+
+
+def redundant(classes, rows=1200, width=40):
+    """Return features that are all near copies of the logits, with their labels and their head."""
+    rng = np.random.default_rng(0)
+    y = rng.integers(classes, size=rows)
+    sources = rng.normal(size=(rows, classes)) + 1.5 * np.eye(classes)[y]
+    sources = sources[:, 1:] if classes == 2 else sources
+    loadings = np.tile(np.eye(sources.shape[1]), width)[:, :width]
+    Z = sources @ loadings + rng.normal(size=(rows, width)) / 8
+    return {"features": Z, "labels": y, "weight": loadings / loadings.sum(1, keepdims=True)}
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_by_default_redundant_features_go(classes, tmp_path):
+    run = prune(saved(tmp_path / "a.npz", **redundant(classes), split=SPLIT), resamples=0)
+    methods = run.metrics["pruning"]["methods"]
+    assert run.model_file().tensors["mask"].sum() == methods["greedy"]["kept"] <= 24
+    before, after = (methods[m]["sites"]["a"]["auroc"]["value"] for m in ("none", "greedy"))
+    assert after > before - 0.003
+    assert "The tune patients show no loss" in " ".join(run.summary)
+
+
+@pytest.mark.parametrize(("tuned", "why"), [(60, "do not show"), (16, "are too few to show")])
+def test_by_default_a_gain_by_chance_changes_no_risk(tuned, why, tmp_path):
+    rng = np.random.default_rng(3)
+    Z, weight = rng.normal(size=(600, 40)), np.linspace(0.1, 0.5, 40)
+    y = rng.random(600) < expit(Z @ weight)
+    split = np.repeat(["train", "tune", "test"], [300, tuned, 300 - tuned])
+    site = saved(tmp_path / "a.npz", features=Z, labels=y, split=split, weight=weight, bias=[0.5])
+    run = prune(site, resamples=0)
+    found, tune = run.metrics["pruning"], split == "tune"
+    paper = GreedyFeaturePruner((weight, [0.5])).fit(Z[:300], y[:300], (Z[tune], y[tune]))
+    assert found["methods"]["paper"]["kept"] == paper.support_.sum() < 40
+    assert found["methods"]["greedy"] == found["methods"]["none"]
+    np.testing.assert_allclose(predict(run, site).predictions["risk"], expit(Z @ weight + 0.5))
+    summary = " ".join(run.summary)
+    assert f"All 40 features are kept, because the tune patients {why}" in summary
+    assert "--rule paper" in summary
+
+
+def test_with_worst_site_each_site_must_show_no_loss(tmp_path):
+    arrays = redundant(2)
+    head = saved(tmp_path / "head.npz", weight=arrays.pop("weight"))
+    sites = [
+        saved(
+            tmp_path / f"{name}.npz", split=SPLIT[rows], **{k: v[rows] for k, v in arrays.items()}
+        )
+        for name, rows in {"large": np.arange(1200) % 20 > 0, "small": slice(0, None, 20)}.items()
+    ]
+    pooled, worst = (prune(head, sites, worst_site=w, resamples=0) for w in (False, True))
+    assert pooled.metrics["pruning"]["unchanged"] is None
+    assert "too few" in worst.metrics["pruning"]["unchanged"]
+
+
+@pytest.mark.parametrize(
+    "named", [{"group_size": 4}, {"min_keep": 0}, {"method": "l1"}, {"grouping": "correlated"}]
+)
+def test_naming_a_setting_gives_the_papers_rule(named, tmp_path):
+    site = saved(tmp_path / "a.npz", **redundant(2, 200, 8))
+    assert prune(site, resamples=0, **named).metrics["settings"]["rule"] == "paper"
+    with pytest.raises(InputError, match="chooses the features by itself"):
+        prune(site, rule="no-loss", **named)
+
+
+@pytest.mark.usefixtures("few_paths", "undrawn")
+def test_a_twin_of_the_papers_preset_gets_the_papers_rule(hospitals, tmp_path):
+    site = write(tmp_path / "site.csv", first_stays(records(hospitals[0]), 120))
+    twin = Twin(preset="paper", epochs=1).fit(site)
+    assert prune(twin, site, resamples=0).metrics["settings"]["rule"] == "paper"
 
 
 @pytest.mark.parametrize("method", ["greedy", "magnitude", "l1"])

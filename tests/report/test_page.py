@@ -33,7 +33,7 @@ def pruned(tmp_path_factory):
     np.savez(
         folder / "all.npz", features=Z, labels=y, weight=weight, bias=bias, classes=np.arange(4)
     )
-    return secondsite.prune(folder / "all.npz", out=folder / "run", resamples=50)
+    return secondsite.prune(folder / "all.npz", out=folder / "run", rule="paper", resamples=50)
 
 
 OVERFLOWING = """() => [...document.querySelectorAll('body *')].filter(element =>

@@ -34,6 +34,7 @@ def prune(
     *,
     external: Sources = (),
     method: str = "greedy",
+    rule: str | None = None,
     group_size: int | None = None,
     min_keep: float | None = None,
     grouping: str = "contiguous",
@@ -51,6 +52,9 @@ def prune(
 ) -> Run:
     """Drop features of a model, and score it before and after.
 
+    By default, features are dropped only if the tune patients show no loss. Otherwise the model
+    keeps every feature and its risks.
+
     Args:
         model: A model's file or run folder, or a linear head from other software as .npz or
             .safetensors. In Python it may be a fitted learner or a run, which is not changed.
@@ -60,11 +64,15 @@ def prune(
         external: Sites that are only scored.
         method: "greedy", or a baseline: "magnitude" or "l1" on the head, or "backbone-magnitude",
             "backbone-l1", "tram" or "ltmp" on an image model's backbone.
-        group_size: The number of features that greedy pruning treats as one group. By default it is
+        rule: "no-loss" drops features only if the tune patients show no loss, and "paper" takes the
+            setting with the best tune score. The default is "paper" for a model of the paper's
+            preset, or with another method, a group size, a least share or correlated groups.
+        group_size: The number of features that the paper's rule treats as one group. By default it
+            is chosen on tune data.
+        min_keep: The least share of the features that the paper's rule keeps. By default it is
             chosen on tune data.
-        min_keep: The least share of the features to keep. By default it is chosen on tune data.
         grouping: "contiguous" groups neighbouring features, and "correlated" groups similar ones.
-        worst_site: Whether to choose by the score at the worst site, and not by that of all rows.
+        worst_site: Whether to choose by the worst site, and not by all the rows together.
         refit: Whether to refit the calibration on tune data after pruning.
         keep: For a method on the backbone, the share to keep.
         epochs: For a method on the backbone, the most epochs of fine-tuning.
@@ -91,6 +99,14 @@ def prune(
     require_choice("grouping", grouping, ("contiguous", "correlated"))
     require_range("group_size", group_size, 1)
     require_range("min_keep", min_keep, 0, 1)
+    if rule is not None:
+        require_choice("rule", rule, ("no-loss", "paper"))
+    named = (method, group_size, min_keep, grouping) != ("greedy", None, None, "contiguous")
+    if named and rule == "no-loss":
+        raise InputError(
+            "`rule='no-loss'` chooses the features by itself. Leave out `method`, `group_size`, "
+            "`min_keep` and `grouping`, or leave out `rule`."
+        )
     folder = run_folder.free_folder(out, force)
     if not sources(sites) and is_ours(model):
         raise InputError(f"{name_of(model)} holds no data. Name its development sites after it.")
@@ -116,20 +132,32 @@ def prune(
         done = f"{words.format(keep=f'{100 * keep:g}%')}, with up to {epochs} epoch(s) of training."
         extras.add(report.savings_supplement(done, unpruned, loaded.network, inside[0].data))
     else:
+        as_published = named or loaded.learner_settings().get("preset") == "paper"
+        rule = rule or ("paper" if as_published else "no-loss")
         greedy = GreedyFeaturePruner(
             loaded.head, group_size, min_keep, grouping=grouping, refit=False
         )
         result, before = prune_head(
-            loaded, splits, scored.sites, scored.roles, greedy, method, worst_site, refit, resamples
+            loaded,
+            splits,
+            scored.sites,
+            scored.roles,
+            greedy,
+            method,
+            rule,
+            worst_site,
+            refit,
+            resamples,
         )
-        if isinstance(loaded, Forecaster):
+        if isinstance(loaded, Forecaster) and not result.unchanged:
             loaded.correct_effects_at([split.whole() for split in splits])
         evaluation = evaluate(loaded, scored, resamples, [before], compared)
-        chosen = {"group_size": greedy.group_size_, "min_keep": greedy.min_keep_}
+        setting = {"group_size": greedy.group_size_, "min_keep": greedy.min_keep_}
+        chosen = {"rule": rule, **(setting if rule == "paper" else {})}
         chosen |= {"grouping": grouping, "worst_site": worst_site}
         result = result.published(evaluation.publishable)
         extras.add(report.pruning_supplement(result, evaluation.headings))
-        if loaded.kind == "images":
+        if loaded.kind == "images" and not result.unchanged:
             extras.add(_remove_masked_channels(loaded, inside[0].data))
     extras.settings = {"method": method, **chosen, "refit": refit}
     add_sites(extras, inside, outside, loaded.card.split_seed, evaluation.validation)

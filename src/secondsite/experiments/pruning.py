@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from secondsite.calibration.calibrator import calibrated
 from secondsite.disclosure import Limits, is_small
 from secondsite.errors import InputError, listed
 from secondsite.learners.abilities import Prunable
@@ -16,6 +17,7 @@ from secondsite.learners.calibration import (
     alarm_gains_at,
     calibrate_after_pruning,
     calibrate_like,
+    choose_threshold,
     patients_by_label,
     utility_votes,
 )
@@ -32,6 +34,7 @@ from secondsite.metrics.sample import Sample, Task
 from secondsite.metrics.site import estimates
 from secondsite.metrics.validation import Role
 from secondsite.notices import notice
+from secondsite.pruning import no_loss
 from secondsite.pruning.heads import LinearHead, masked_logits
 from secondsite.pruning.search import PrefixCurve
 from secondsite.pruning.selectors import GreedyFeaturePruner, L1Pruner, MagnitudePruner, Pruner
@@ -40,7 +43,8 @@ from secondsite.sites.predictions.table import Predictions
 from secondsite.sites.site import Data, Site
 
 _SHOWN = ("auroc", "auprc", "log_loss", "ece", "observed_expected", "intercept", "slope")
-
+TOO_FEW = "the tune patients are too few to show that any can be dropped without loss"
+NOT_SHOWN = "the tune patients do not show that any can be dropped without loss"
 
 BySite = dict[str, dict[str, Estimate]]
 
@@ -69,7 +73,10 @@ class PruningResult:
     """All that the report shows about pruning. `method` is the one whose model was saved."""
 
     method: str
-    methods: dict[str, MethodResult]  # "none" is the unpruned model
+    rule: str
+    unchanged: str | None  # why the rule "no-loss" left the model as it was, if it did
+    # "none" is the unpruned model. With the rule "no-loss", "paper" is greedy by the paper's rule.
+    methods: dict[str, MethodResult]
     tune_gain: Estimate
     stages: dict[str, BySite]
     search: Search
@@ -117,6 +124,11 @@ class PooledRows:
         chosen = [features for features in each if features is not None]
         return masked_logits(head, _joined(chosen, self.known) if chosen else self.features, mask)
 
+    def for_calibration(self, logits: np.ndarray) -> TuneRows:
+        """Return these rows with their logits, as a calibration or a threshold takes them."""
+        counts, votes = patients_by_label(self.labels, self.patient), utility_votes(self.parts)
+        return TuneRows(self.labels, logits, self.gains, self.patient, counts, votes)
+
     @property
     def y(self) -> np.ndarray:
         """The labels as scikit-learn takes them."""
@@ -162,11 +174,7 @@ class HeadVariant:
         That is fitted to the tune labels or, with `like`, to the model's own risks at those rows.
         A fit to a few labels can make the risks extreme, so with those it is the latter too.
         """
-        card, counts = replace(self.card), patients_by_label(tune.labels, tune.patient)
-        logits = tune.logits(self.head, self.mask)
-        rows = TuneRows(
-            tune.labels, logits, tune.gains, tune.patient, counts, utility_votes(tune.parts)
-        )
+        card, rows = replace(self.card), tune.for_calibration(tune.logits(self.head, self.mask))
         fewest = min((tune.labels == label).sum() for label in (0, 1))
         if refit and not like and tune.task == "binary" and fewest < MIN_TUNE_EVENTS:
             like = tune
@@ -224,6 +232,47 @@ class VariantScorer:
             return str(reason)
 
 
+def _without_loss(
+    whole: HeadVariant,
+    ranked: np.ndarray,
+    tune: PooledRows,
+    worst_site: bool,
+    refit: bool,
+    limit: int,
+) -> HeadVariant | str:
+    """Return the variant that the rule "no-loss" chooses, or why it chooses none.
+
+    That is the candidate with the largest gain that the tune patients show, or else the smallest
+    for which they show no loss. With `worst_site`, each site's patients must show it.
+    """
+    if not (masks := no_loss.candidates(ranked, whole.mask, whole.head.weight)):
+        return NOT_SHOWN
+    unpruned = masked_logits(whole.head, tune.features, whole.mask)
+
+    def log_odds(logits: np.ndarray) -> np.ndarray:
+        card = replace(whole.card)
+        if refit:  # the classes' intercepts and slope decide how the rows rank
+            calibrate_like(card, logits, unpruned)
+        z = calibrated(logits, card.calibration)
+        if tune.task != "classes":
+            return z
+        others = [np.logaddexp.reduce(np.delete(z, k, 1), 1) for k in range(z.shape[1])]
+        return z - np.column_stack(others)
+
+    before, after = log_odds(unpruned), [log_odds(tune.logits(whole.head, m)) for m in masks]
+    dropped, gains = 1 - np.sum(masks, 1) / whole.mask.sum(), np.full(len(masks), np.inf)
+    site = tune.site if worst_site else np.zeros_like(tune.site)
+    for rows in (site == each for each in np.unique(site)):
+        labels, pruned = tune.labels[rows], [z[rows] for z in after]
+        shown = no_loss.shown_gains(
+            labels, tune.patient[rows], before[rows], pruned, dropped, limit
+        )
+        if shown is None:
+            return TOO_FEW
+        gains = np.minimum(gains, shown)
+    return replace(whole, mask=masks[gains.argmax()]) if gains.max() >= 0 else NOT_SHOWN
+
+
 def prune_head(
     model: Prunable,
     splits: Sequence[Split],
@@ -231,6 +280,7 @@ def prune_head(
     roles: Mapping[str, Role],
     greedy: GreedyFeaturePruner,
     method: str,
+    rule: str,
     worst_site: bool,
     refit: bool,
     resamples: int,
@@ -247,7 +297,10 @@ def prune_head(
         "magnitude": MagnitudePruner(model.head, refit=False),
         "l1": L1Pruner(model.head, refit=False),
     }
-    variants = {"none": HeadVariant(model.head, model.mask, model.card)}
+    whole = HeadVariant(model.head, model.mask, replace(model.card))
+    if model.card.alarm_threshold is None:  # an imported head comes with no threshold
+        choose_threshold(whole.card, tune.for_calibration(tune.logits(whole.head, whole.mask)))
+    variants, unchanged = {"none": whole}, None
     for name, pruner in pruners.items():
         if worst_site:
             pruner.fit(train.features, train.y, (tune.features, tune.y, tune.site), train.site)
@@ -255,40 +308,45 @@ def prune_head(
             pruner.fit(train.features, train.y, (tune.features, tune.y))
         head = pruner.head_ if isinstance(pruner.head_, LinearHead) else model.head
         variants[name] = HeadVariant(head, pruner.support_ & model.mask, model.card)
+    if rule == "no-loss":
+        chosen = _without_loss(whole, greedy.ranked_, tune, worst_site, refit, limit)
+        variants["paper"] = variants["greedy"]
+        if isinstance(chosen, str):
+            variants["greedy"], unchanged = whole, chosen
+        else:
+            variants["greedy"] = replace(chosen, card=model.card)
     shows_training, shows_tune = (
         not _has_small_count(part.labels, part.patient, limit) for part in (train, tune)
     )
     # A calibration that was cross-fitted is better than the tune part could fit, so it is kept.
     like = train if isinstance(model, Fittable) and not model.fits_calibration else None
     del train
-    if model.card.alarm_threshold is None:  # an imported head comes with no threshold
-        variants["none"] = variants["none"].calibrated(tune, refit=False)
-    final = variants[method].calibrated(tune, refit=refit, like=like)
+    final = whole if unchanged else variants[method].calibrated(tune, refit=refit, like=like)
 
     scorer = VariantScorer(model, scored, roles, resamples)
-    scores = {
-        name: tune.score(v.card, tune.logits(v.head, v.mask), resamples)
-        for name, v in variants.items()
-    }
-    methods = {
-        name: MethodResult(
-            int(v.mask.sum()),
-            float(scores[name].values[0]) if shows_tune else None,
-            scorer.by_site(v),
-        )
-        for name, v in variants.items()
-    }
+    scores: dict[str, Draws] = {}
+    methods: dict[str, MethodResult] = {}
+    for name, v in variants.items():
+        if v is whole and methods:
+            scores[name], methods[name] = scores["none"], methods["none"]
+            continue
+        scores[name] = tune.score(v.card, tune.logits(v.head, v.mask), resamples)
+        score = float(scores[name].values[0]) if shows_tune else None
+        methods[name] = MethodResult(int(v.mask.sum()), score, scorer.by_site(v))
     stages = {"before": methods["none"].sites, "after": methods[method].sites}
-    if final.card.record.calibration[-1] != OUTDATED:
+    if not unchanged and final.card.record.calibration[-1] != OUTDATED:
         stages["refitted"] = scorer.by_site(final)
     gain = (scores[method] - scores["none"]).estimate() if shows_tune else HIDDEN
     search = Search(greedy.grid_, greedy.curve_, greedy.min_keep_, shows_training)
-    result = PruningResult(method, methods, gain, stages, search, scorer.separability(final, limit))
-    before = scorer.predictions(variants["none"])
+    separation = "no feature was dropped" if unchanged else scorer.separability(final, limit)
+    result = PruningResult(method, rule, unchanged, methods, gain, stages, search, separation)
+    before = scorer.predictions(whole)
 
-    model.replace_head(final.head, final.mask)
+    change = "an attempt to prune, which dropped no feature"
+    if not unchanged:
+        model.replace_head(final.head, final.mask)
+        change = f"{method} pruning to {int(final.mask.sum()):,} features"
     model.card = final.card
-    change = f"{method} pruning to {int(final.mask.sum()):,} features"
     model.card.add_change(change, [split.site for split in splits])
     return result, before
 

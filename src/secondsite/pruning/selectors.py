@@ -309,6 +309,7 @@ class GreedyFeaturePruner(Pruner):
         group_size_: The chosen group size.
         min_keep_: The chosen smallest share.
         curve_: The training score after each group is added, for the chosen group size.
+        ranked_: The (L,) features from best to worst, for the smallest group size.
         grid_: The `group_size`, `min_keep`, number `kept` and, with tune data, `tune_score` of
             every setting.
     """
@@ -357,7 +358,7 @@ class GreedyFeaturePruner(Pruner):
         if tune is not None:
             scores = tune_scores(self.head_, tune, self.outcome_, [c.ranked for c in curves], kept)
             self.grid_["tune_score"], best = scores.ravel(), best_setting(scores, kept)
-        self.curve_ = curves[best // len(shares)]
+        self.curve_, self.ranked_ = curves[best // len(shares)], curves[0].ranked
         self.group_size_, self.min_keep_ = self.curve_.group_size, shares[best % len(shares)]
         self.scores_ = self.curve_.solo
         return np.isin(np.arange(width), self.curve_.ranked[: kept.flat[best]])

@@ -17,7 +17,13 @@ if TYPE_CHECKING:
 
     from secondsite.learners.images.backbone_pruning import Cost
 
-METHODS = {"none": "Unpruned", "greedy": "Greedy", "magnitude": "Magnitude", "l1": "L1 refit"}
+METHODS = {
+    "none": "Unpruned",
+    "greedy": "Greedy",
+    "magnitude": "Magnitude",
+    "l1": "L1 refit",
+    "paper": "Greedy by the paper's rule",
+}
 # For each method: a sentence on what it does, and the share that it keeps by default.
 BACKBONE_METHODS = {
     "backbone-magnitude": ("Magnitude pruning keeps the backbone's largest {keep} of weights", 0.5),
@@ -42,8 +48,15 @@ def pruning_supplement(result: PruningResult, headings: dict[str, str]) -> Suppl
 
 
 def _summary(result: PruningResult) -> str:
-    """Say how many features were kept, and whether the tune score improved."""
+    """Say how many features were kept, and what the tune data show."""
     before, after = result.methods["none"], result.methods[result.method]
+    if result.unchanged:
+        return (
+            f"All {before.kept:,} features are kept, because {result.unchanged}. The risks are "
+            "unchanged. The paper's rule takes the best tune score, and would keep "
+            f"{result.methods['paper'].kept:,}. For that, give --rule paper (rule='paper' in "
+            "Python)."
+        )
     gain = result.tune_gain
     kept = (
         f"{METHODS[result.method]} pruning keeps {after.kept:,} of {before.kept:,} features "
@@ -51,7 +64,9 @@ def _summary(result: PruningResult) -> str:
     )
     if before.tune_score is None:
         return f"{kept} The tune scores are hidden, since they could reveal a small count."
-    if (gain.value or 0) <= 0:
+    if result.rule == "no-loss":
+        verdict = "The tune patients show no loss"
+    elif (gain.value or 0) <= 0:
         verdict = "Tune data shows no gain from pruning"
     elif gain.lower is None:
         verdict = "With no confidence interval, tune data cannot tell a gain from chance"
@@ -68,12 +83,19 @@ def _summary(result: PruningResult) -> str:
 
 
 def _section(result: PruningResult, headings: dict[str, str]) -> Section:
-    shown = [_methods_table(result, headings), _stages_table(result, headings)]
+    shown = [_methods_table(result, headings)]
+    shown += [] if result.unchanged else [_stages_table(result, headings)]
     text = [
         "Pruning removes some of the features that the model's last layer uses. The methods are "
         "compared by the score M, which is the mean of AUROC and AUPRC. Each method's setting was "
         "chosen on the tune data, which are held out from both training and testing."
     ]
+    if result.rule == "no-loss":
+        text.append(
+            "Greedy pruning drops features only if the tune patients show no loss, by bounds on "
+            "the change in M and on how far the logits move. The paper's rule and the baselines "
+            "take the setting with the best tune score, which may be the best by chance."
+        )
     if isinstance(result.separability, str):
         text.append(f"Class separability is not given, because {result.separability}.")
     else:
@@ -157,7 +179,7 @@ def _heat_map(search: Search) -> Figure:
         axes.set_yticks(np.arange(len(sizes)) + 0.5, [str(n) for n in sizes], fontsize=8)
         axes.set(xlabel="Minimum proportion kept, r", ylabel="Group size, n")
 
-    caption = "The score of each setting of greedy pruning. The star marks the chosen setting."
+    caption = "The score of each setting of greedy pruning. The paper's rule chooses the star."
     if not np.ptp(search.grid["tune_score"]):
         caption += " Every setting scores the same."
     return draw("pruning_grid", caption, plot)
@@ -174,7 +196,9 @@ def _prefix_curve(search: Search) -> Figure:
             curve.kept, curve.scores, color=COLOURS[0], marker="." if len(curve.kept) < 40 else ""
         )
         height = curve.scores[curve.kept == kept]
-        axes.plot(kept, height, "*", color=COLOURS[1], markersize=13, label="Chosen features")
+        axes.plot(
+            kept, height, "*", color=COLOURS[1], markersize=13, label="Chosen by the paper's rule"
+        )
         axes.set(xlabel="Features kept", ylabel="M on training data", xlim=(0, None))
 
     caption = (

@@ -213,7 +213,7 @@ def test_grades_are_explained_by_the_differences_of_their_logits(clinics, tmp_pa
     table = pl.read_csv(clinics[0] / "labels.csv")
     table = table.with_columns(label=pl.col("label") * (1 + pl.col("image").str.contains("left")))
     site = describe_site(table, images=clinics[0] / "images")
-    run = secondsite.prune(train(site), site, resamples=0)
+    run = secondsite.prune(train(site), site, rule="paper", resamples=0)
     maps = secondsite.explain(run, site, tmp_path / "maps", outcome="2", shown=3)
     scores = pl.read_csv(maps.folder / "patch-scores.csv").group_by("id").agg(pl.sum("score"))
     rows = secondsite.predict(run, site).predictions
