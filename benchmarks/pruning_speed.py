@@ -1,13 +1,16 @@
 """Time the whole (n, r) grid on simulated features, against a literal version of the algorithm.
 
 The literal loop would run for hours. Its time is estimated as the median of five evaluations
-times the number of evaluations that the paper's algorithm makes.
+times the number of evaluations that the paper's algorithm makes. Beside each ratio of wall times
+is that of CPU times, which other load changes little. For that one, set OMP_NUM_THREADS=1, or the
+literal loop is charged for BLAS threads that only wait.
 """
 
 import math
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -35,9 +38,18 @@ def whole_grid(Z, y, head):
     return lambda: GreedyFeaturePruner(head).fit(Z[:cut], y[:cut], (Z[cut:], y[cut:]))
 
 
+def wall_and_cpu(work, repeats):
+    """Return the median wall time and the median CPU time of all threads."""
+    times = []
+    for _ in range(repeats):
+        start = time.process_time()
+        times.append((seconds(work), time.process_time() - start))
+    return np.median(times, 0)
+
+
 def literal_seconds(Z, y, head):
     cut, width = len(Z) * 7 // 8, Z.shape[1]
-    one = seconds(lambda: score(Z[:cut], y[:cut], head, np.arange(width) % 2 == 0), 5)
+    one = wall_and_cpu(lambda: score(Z[:cut], y[:cut], head, np.arange(width) % 2 == 0), 5)
     groups = [(math.ceil(width / n), n) for n in GROUP_SIZES]
     return one * sum(2 * S - fewest_groups(r, width, n) + 1 for S, n in groups for r in MIN_KEEPS)
 
@@ -59,11 +71,10 @@ def ratios():
         "binary": (1, False),
     }.items():
         data = problem(7155, 2152, *shape)  # 6,260 training rows
-        ours, peer = (
-            seconds(whole_grid(*data), 5 if name == "binary" else 1),
-            literal_seconds(*data),
-        )
+        ours, cpu = wall_and_cpu(whole_grid(*data), 5 if name == "binary" else 3)
+        peer, peer_cpu = literal_seconds(*data)
         print(f"{name}: {ours:.2f} s, literal {peer:,.0f} s: {peer / ours:,.0f}×")
+        print(f"{name}, CPU time: {cpu:.2f} s, literal {peer_cpu:,.0f} s: {peer_cpu / cpu:,.0f}×")
     print(f"binary: {ours / sorts_alone(6260, 2152):.1f}× the time of the sorts alone")
     print(
         f"ten times the rows: {seconds(whole_grid(*problem(71_550, 2152)), 3) / ours:.1f}× the time"
@@ -101,9 +112,9 @@ def mapped():
             np.lib.format.write_array_header_1_0(file, header)
             for _ in range(55):
                 file.write(rng.random((10_000, 2048), np.float32) - 0.5)
-        time, memory = peak_memory(sys.executable, "-c", MAPPED, path)
+        wall, memory = peak_memory(sys.executable, "-c", MAPPED, path)
         memory -= path.stat().st_size / 1e9
-        print(f"500,000 × 2,048: {time:.0f} s, {memory:.2f} GB beyond the input")
+        print(f"500,000 × 2,048: {wall:.0f} s, {memory:.2f} GB beyond the input")
 
 
 if "--mapped" in sys.argv:
