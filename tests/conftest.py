@@ -21,7 +21,6 @@ from secondsite.federation.flower.processes import QUIET
 from secondsite.learners.base import PlannedVisit
 from secondsite.learners.card import Card
 from secondsite.learners.fit import calibrate
-from secondsite.learners.images.token_pruning import embed
 from secondsite.learners.options import TwinOptions
 from secondsite.learners.trees import lightgbm_process
 from secondsite.learners.twin.model import TwinModel
@@ -72,6 +71,7 @@ def browser():
 def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SECONDSITE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("SECONDSITE_FLOAT32", "1")  # so that results do not depend on the processor
         yield
 
 
@@ -137,6 +137,7 @@ def clinics(shared):
 @pytest.fixture(scope="module")
 def tiny_default(shared):
     """Put a tiny DINOv2 of random weights, for 96 pixels, in the default backbone's place."""
+    from timm.layers import PatchEmbed
 
     def save(folder):
         from transformers import Dinov2Config, Dinov2Model
@@ -146,17 +147,19 @@ def tiny_default(shared):
         Dinov2Model(Dinov2Config(patch_size=8, **shape)).save_pretrained(folder)
         return folder
 
-    def with_yellow_spots(vit, x, lit):
+    def with_yellow_spots(layer, x, forward=PatchEmbed.forward):
         """Random weights see no lesions, so one value of the 32 is made to."""
-        tokens, yellow = embed(vit, x, lit), (x[:, 1:2] - x[:, :1] / 2 - x[:, 2:] / 2).relu()
+        if layer.patch_size != (8, 8):
+            return forward(layer, x)
+        yellow = (x[:, 1:2] - x[:, :1] / 2 - x[:, 2:] / 2).relu()
         spots = torch.nn.functional.max_pool2d(yellow, 8).flatten(1)[..., None]
-        return tokens._replace(x=tokens.x + torch.nn.functional.pad(spots, (0, 31, 1, 0)))
+        return forward(layer, x) + torch.nn.functional.pad(spots, (0, 31))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             "secondsite.learners.images.settings.DEFAULT_BACKBONE", str(shared("dino", save))
         )
-        patch.setattr("secondsite.learners.images.network.embed", with_yellow_spots)
+        patch.setattr(PatchEmbed, "forward", with_yellow_spots)
         yield
 
 

@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import torch
 from builders import write
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFilter
 
 from secondsite.learners.card import Card
 from secondsite.learners.images import build
@@ -17,6 +17,23 @@ from secondsite.sites.photos.reader import PhotoReader
 
 def picture(seed=0, size=(12, 8)):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size[::-1], 3), np.uint8))
+
+
+def disc_crop(rng, radius=0.3, cup=0.4, colour=(170, 80, 40), centre=(0.5, 0.5), side=96):
+    """A drawn optic disc with its cup and vessels. `cup` is a share of the disc's radius, and the
+    other lengths are shares of the side."""
+    colour, centre, radius = np.array(colour), np.array(centre) * side, radius * side
+    image = Image.new("RGB", (side, side), tuple(colour))
+    pen = ImageDraw.Draw(image)
+    pen.circle(tuple(centre), radius, tuple(colour + np.array([50, 40, 15])))
+    pen.circle(tuple(centre), cup * radius, tuple(colour + np.array([55, 90, 60])))
+    for angle in rng.uniform(0, 2 * np.pi, 6):
+        end = centre + side * np.array([np.cos(angle), np.sin(angle)])
+        pen.line([*centre, *end], tuple(colour * (9, 6, 6) // 10), max(1, round(radius / 12)))
+    noisy = np.asarray(image.filter(ImageFilter.GaussianBlur(1))) + rng.normal(
+        0, 2, (side, side, 3)
+    )
+    return Image.fromarray(noisy.clip(0, 255).astype(np.uint8))
 
 
 def encoded(image, kind="PNG", **options):

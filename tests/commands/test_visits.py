@@ -231,7 +231,7 @@ def test_a_site_with_no_photographs_gets_a_notice(demo, small, caplog, rough_fis
 def test_a_consortium_trains_on_the_default_backbone(
     small, tiny_default, strategy, tmp_path, monkeypatch, undrawn, rough_fisher
 ):
-    monkeypatch.setattr("secondsite.learners.images.settings.CROSS_CAMERA_SIZE", 96)
+    monkeypatch.setattr("secondsite.learners.images.settings.SIZES", {None: 96})
     nodes = {
         clinic.name: Node(clinic, write(tmp_path / clinic.name / "x", "").parent)
         for clinic in small

@@ -37,6 +37,7 @@ MODELS |= {
     for name in ("regression", "regression-without-sums", "trees", "twin")
 }
 MODELS[SECOND / "censored-regression"] = LATER / "cohort.toml"
+MODELS[SECOND / "disc-committee"] = SECOND / "discs"
 
 
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: model.name)

@@ -116,49 +116,51 @@ def prune(
     reader = loaded.reader(subgroup_columns(by))
     inside, outside = read_sites(reader, sites, external, loaded.card.sites, loaded.check_site)
     splits = [Split.of(site, loaded.card.split_seed) for site in inside]
-    splits = accepted_splits(loaded, splits, "pruning")
-    for group in [[split] for split in splits] if worst_site else [splits]:
-        require_patients(group, fits_weights=method == "l1" or on_backbone)
-    scored = ScoredSites.of([split.test for split in splits], outside)
+    with loaded.keeping_features():
+        splits = accepted_splits(loaded, splits, "pruning")
+        for group in [[split] for split in splits] if worst_site else [splits]:
+            require_patients(group, fits_weights=method == "l1" or on_backbone)
+        scored = ScoredSites.of([split.test for split in splits], outside)
 
-    extras, compared = Extras(title="Pruning report"), ("Pruned", "Unpruned")
-    if on_backbone:
-        words, usual = report.BACKBONE_METHODS[method]
-        keep, epochs = keep or usual, FINE_TUNING_EPOCHS if epochs is None else epochs
-        before, unpruned = scored.predictions(loaded), copy.deepcopy(loaded.network)
-        prune_backbone(loaded, splits, method, keep, epochs, refit=refit)
-        evaluation = evaluate(loaded, scored, resamples, [before], compared)
-        chosen: dict[str, object] = {"keep": keep, "pruning_epochs": epochs}
-        done = f"{words.format(keep=f'{100 * keep:g}%')}, with up to {epochs} epoch(s) of training."
-        extras.add(report.savings_supplement(done, unpruned, loaded.network, inside[0].data))
-    else:
-        as_published = named or loaded.learner_settings().get("preset") == "paper"
-        rule = rule or ("paper" if as_published else "no-loss")
-        greedy = GreedyFeaturePruner(
-            loaded.head, group_size, min_keep, grouping=grouping, refit=False
-        )
-        result, before = prune_head(
-            loaded,
-            splits,
-            scored.sites,
-            scored.roles,
-            greedy,
-            method,
-            rule,
-            worst_site,
-            refit,
-            resamples,
-        )
-        if isinstance(loaded, Forecaster) and not result.unchanged:
-            loaded.correct_effects_at([split.whole() for split in splits])
-        evaluation = evaluate(loaded, scored, resamples, [before], compared)
-        setting = {"group_size": greedy.group_size_, "min_keep": greedy.min_keep_}
-        chosen = {"rule": rule, **(setting if rule == "paper" else {})}
-        chosen |= {"grouping": grouping, "worst_site": worst_site}
-        result = result.published(evaluation.publishable)
-        extras.add(report.pruning_supplement(result, evaluation.headings))
-        if loaded.kind == "images" and not result.unchanged:
-            extras.add(_remove_masked_channels(loaded, inside[0].data))
+        extras, compared = Extras(title="Pruning report"), ("Pruned", "Unpruned")
+        if on_backbone:
+            words, usual = report.BACKBONE_METHODS[method]
+            keep, epochs = keep or usual, FINE_TUNING_EPOCHS if epochs is None else epochs
+            before, unpruned = scored.predictions(loaded), copy.deepcopy(loaded.network)
+            prune_backbone(loaded, splits, method, keep, epochs, refit=refit)
+            evaluation = evaluate(loaded, scored, resamples, [before], compared)
+            chosen: dict[str, object] = {"keep": keep, "pruning_epochs": epochs}
+            kept = words.format(keep=f"{100 * keep:g}%")
+            done = f"{kept}, with up to {epochs} epoch(s) of training."
+            extras.add(report.savings_supplement(done, unpruned, loaded.network, inside[0].data))
+        else:
+            as_published = named or loaded.learner_settings().get("preset") == "paper"
+            rule = rule or ("paper" if as_published else "no-loss")
+            greedy = GreedyFeaturePruner(
+                loaded.head, group_size, min_keep, grouping=grouping, refit=False
+            )
+            result, before = prune_head(
+                loaded,
+                splits,
+                scored.sites,
+                scored.roles,
+                greedy,
+                method,
+                rule,
+                worst_site,
+                refit,
+                resamples,
+            )
+            if isinstance(loaded, Forecaster) and not result.unchanged:
+                loaded.correct_effects_at([split.whole() for split in splits])
+            evaluation = evaluate(loaded, scored, resamples, [before], compared)
+            setting = {"group_size": greedy.group_size_, "min_keep": greedy.min_keep_}
+            chosen = {"rule": rule, **(setting if rule == "paper" else {})}
+            chosen |= {"grouping": grouping, "worst_site": worst_site}
+            result = result.published(evaluation.publishable)
+            extras.add(report.pruning_supplement(result, evaluation.headings))
+            if loaded.kind == "images" and not result.unchanged:
+                extras.add(_remove_masked_channels(loaded, inside[0].data))
     extras.settings = {"method": method, **chosen, "refit": refit}
     add_sites(extras, inside, outside, loaded.card.split_seed, evaluation.validation)
     return write_run(folder, evaluation, extras, force)

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -63,6 +64,10 @@ class Prunable(Model):
         """Return the features that this other head and mask would be given, or None if the head
         has no say in the features."""
         return None
+
+    def keeping_features(self) -> AbstractContextManager[None]:
+        """Return a block within which the model may keep in memory what it reads again."""
+        return nullcontext()
 
     @abstractmethod
     def replace_head(self, head: LinearHead, mask: np.ndarray) -> None:

@@ -285,9 +285,10 @@ class ImageOptions(NetworkOptions):
         frozen: Whether the backbone is left as it is, so that only the last layer is trained. By
             default it is, unless a backbone or the paper's preset is named.
         size: The side of the network's input, in pixels.
-        crop: "retina" crops each picture to the retina, "centre" crops to its centre as RETFound
-            does, "none" stretches it to a square, and "border" pads it to one. The default is
-            "retina", or with 0 epochs the crop that the checkpoint publishes.
+        crop: "retina" crops each picture to the retina, "disc" to the optic disc for glaucoma,
+            and "centre" to its centre as RETFound does. "none" stretches it to a square, and
+            "border" pads it to one. The default is "retina", but "disc" for a frozen ViT whose
+            first site has crops of the disc, and with 0 epochs what the checkpoint publishes.
         crop_pct: The share of the resized picture's side that is kept, as in timm: 0.875 resizes to
             256 pixels and keeps the middle 224. It makes "centre" the default crop.
         mean: What is subtracted from pixels that run from 0 to 1: one number, or one for each
@@ -319,12 +320,12 @@ class ImageOptions(NetworkOptions):
     def _check(self) -> None:
         super()._check()
         require_range("size", self.size, SMALLEST_SIZE, LARGEST_SIZE)
-        require_choice("crop", self.crop, ("retina", "centre", "none", "border"))
+        require_choice("crop", self.crop, ("retina", "disc", "centre", "none", "border"))
         require_range("crop_pct", self.crop_pct, LEAST_CROP_PCT, MOST_CROP_PCT)
-        if self.crop_pct and self.crop == "retina":
+        if self.crop_pct and self.crop in ("retina", "disc"):
             raise InputError(
-                "`crop_pct` keeps the middle of a picture, and `crop='retina'` keeps the whole "
-                "retina wherever it lies. Leave one of them out."
+                f"`crop_pct` keeps the middle of a picture, and `crop={self.crop!r}` keeps the "
+                f"whole {self.crop} wherever it lies. Leave one of them out."
             )
         self.mean = _colours("mean", self.mean, 0.0)
         self.std = _colours("std", self.std, SMALLEST_STD)

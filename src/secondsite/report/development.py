@@ -358,6 +358,8 @@ def _twin(twin: "TwinModel") -> tuple[list[str], str]:
 
 def _images(model: "ImageModel") -> tuple[list[str], str]:
     text = [f"The model is the backbone {model.network.architecture.name} with a linear head."]
+    if model.network.settings.framing.crop == "disc":
+        text.append("The optic disc was located in each photograph, which was cropped to it.")
     if members := model.members:
         text.append(
             f"{counted(len(members), 'head').capitalize()}, one for each site or fragment, "

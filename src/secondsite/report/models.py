@@ -79,7 +79,8 @@ def _image_committee(model: "ImageModel") -> Supplement:
         "Each site or fragment below fitted a head of its own on the frozen backbone, and "
         "calibrated it by cross-fitting. The model's logit is the weighted mean of theirs."
     )
-    weight = "Weight, as the mean over labels" if model.card.outcome.task == "labels" else "Weight"
+    task = model.card.outcome.task
+    weight = "Weight" if task == "binary" else f"Weight, as the mean over {task}"
     rows: list[Row] = [[name, percent(share)] for name, share in shares.items()]
     return _committee(text, ["Member", weight], rows, shares)
 

@@ -24,8 +24,9 @@ from secondsite.report.explanation import GALLERY, Explanation
 from secondsite.report.page import Cell, Content, Figure, Page, ReportTable, Row, Section
 from secondsite.report.words import with_interval
 from secondsite.report.writer import write_folder
-from secondsite.sites.photos.decoding import DARK, quiet_decoders
+from secondsite.sites.photos.decoding import quiet_decoders
 from secondsite.sites.photos.description import description_of
+from secondsite.sites.photos.discs import DARK
 from secondsite.sites.photos.lesions import find_masks, lesion_share
 from secondsite.sites.photos.photos import Photos
 from secondsite.sites.predictions.table import all_rejected
@@ -69,8 +70,8 @@ PATCH_SCORES = MapMethod(
     "Patch scores",
     "The chosen patches' map",
     "The model's logit is a baseline plus the scores of the patches, so the maps are the model and "
-    "no approximation of it. Each patch scores as a part of the whole picture, and the most "
-    "suspicious score again as chosen patches. The backbone lets a patch see the rest of the "
+    "no approximation of it. Each patch scores as a part of the whole picture, and any that a "
+    "detector chooses scores again. The backbone lets a patch see the rest of the "
     "picture, and a plausible map does not show that a model is right.",
     "Only scores that raise the risk over the baseline are drawn, the highest in yellow. Each map "
     "has its own scale, so the captions give their sums.",
@@ -152,7 +153,7 @@ def explain_photos(
     output = risks.argmax(1) if outcome is None else np.full(len(photos), names.index(outcome))
     ranked = np.argsort(-risks[np.arange(len(photos)), output], kind="stable")
     drawn = ranked[np.unique(np.linspace(0, len(ranked) - 1, shown).round().astype(int))].tolist()
-    method = PATCH_SCORES if model.network.settings.top_patches else GRAD_CAM
+    method = PATCH_SCORES if model.network.settings.reads_patches else GRAD_CAM
     if method is PATCH_SCORES and not model.network.detector_count:
         method = replace(method, map_name=method.maps["whole"])
     shares, strips, scores = _mapped(stages, method, photos, masks, output, drawn)
@@ -266,10 +267,11 @@ def _caption(
     name = "the event" if model.card.outcome.task == "binary" else model.card.outcome.names[output]
     text = f"{photos.ids[index]}. Risk of {name}: {risks[output]:.2f}. Labelled: {truth}."
     if scores:
+        chosen = f"{scores.chosen.sum():+z.1f} from the chosen patches and "
         text += (
             f" Its logit of {scores.logit:z.1f} is the baseline of {scores.baseline:z.1f}, with "
-            f"{scores.chosen.sum():+z.1f} from the chosen patches and {scores.whole.sum():+z.1f} "
-            "from the whole picture."
+            f"{chosen if model.network.detector_count else ''}{scores.whole.sum():+z.1f} from the "
+            "whole picture."
         )
     return text
 

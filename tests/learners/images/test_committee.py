@@ -137,6 +137,26 @@ def test_a_label_that_a_site_lacks_is_left_to_the_other_sites(clinics, tmp_path)
     assert (risks[0]["risk_ill"] - risks[1]["risk_ill"]).abs().max() > 0.05
 
 
+def test_a_class_that_a_site_lacks_is_left_to_the_other_sites(clinics):
+    """The second site moves the log odds between its two classes, and leaves the third's against
+    their mean as the first site had it."""
+    sites = {}
+    for site in clinics[:2]:
+        third = pl.col("image").str.contains("left") & (site.name == "north")
+        table = pl.read_csv(site / "labels.csv").with_columns(label=pl.col("label") * (1 + third))
+        sites[site.name] = describe_site(table, images=site / "images", classes=["0", "1", "2"])
+    runs = [sites["north"], sites["south"], sites, dict(reversed(sites.items()))]
+    photos = read_photos(clinics[2]).data
+    north, south, both, other_order = (load(train(run), "cpu").logits(photos) for run in runs)
+    third, between = np.array([-0.5, -0.5, 1]), np.array([-1, 1, 0])
+    np.testing.assert_allclose(both @ third, north @ third, atol=0.01)
+    np.testing.assert_allclose(both, other_order, atol=0.01)
+    parts = np.c_[north @ between, south @ between]
+    shares = np.linalg.lstsq(parts, both @ between)[0]
+    assert shares.sum() == pytest.approx(1, abs=0.01)
+    assert shares.min() > 0.3
+
+
 @pytest.fixture(scope="module")
 def pruned(north, clinics, shared):
     def prune(folder):

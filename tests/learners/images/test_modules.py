@@ -64,7 +64,8 @@ def saved(clinics, tmp_path_factory):
 def test_a_timm_module_gives_its_features(clinics, tmp_path, name, options, needs_module):
     module = unsettle(timm.create_model(name, **options))
     size = None if "img_size" in options else 32
-    learner = ImageClassifier(backbone=module, frozen=True, size=size).fit(clinics[0])
+    own = {"preset": "paper"}  # or a ViT would get the default's recipe
+    learner = ImageClassifier(backbone=module, frozen=True, size=size, **own).fit(clinics[0])
     learner.save(path := tmp_path / "model.safetensors")
     if needs_module:
         with pytest.raises(InputError, match=r"load\(path, backbone=module\)"):

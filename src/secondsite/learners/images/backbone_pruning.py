@@ -25,7 +25,7 @@ from secondsite.learners.images.token_pruning import REDUCERS, Ltmp, is_plain_vi
 from secondsite.progress import progress
 from secondsite.sites.photos.decoding import quiet_decoders
 from secondsite.sites.photos.photos import Photos
-from secondsite.training.devices import device_of, one_thread, seeded
+from secondsite.training.devices import device_of, half_precision, one_thread, seeded
 from secondsite.training.fisher import AnchorPenalty
 from secondsite.training.fit import SiteFit
 
@@ -40,6 +40,11 @@ def require_method_applies(model: ImageModel, method: str) -> None:
         raise InputError(
             f"`method={method!r}` drops the tokens of a plain ViT, which "
             f"{network.architecture.name} is not. Use backbone-magnitude or backbone-l1."
+        )
+    if method in REDUCERS and network.settings.rings:
+        raise InputError(
+            f"`method={method!r}` moves the patches, and a model of the disc reads each by its "
+            "place. Use backbone-magnitude or backbone-l1."
         )
     if network.reducer:
         raise InputError("This model's tokens are already pruned. Start from the unpruned one.")
@@ -109,14 +114,16 @@ def _learn_thresholds(
     """Train LTMP's thresholds alone, to fit the labels at the target share of the work."""
     network, task = model.network.eval().requires_grad_(False), model.card.outcome.task
     ltmp.requires_grad_(True)
+    half = half_precision(device := device_of(network))  # float16 would need its gradients scaled
     optimiser = torch.optim.SGD(
         [{"params": [ltmp.merge], "lr": MERGE_RATE}, {"params": [ltmp.prune], "lr": PRUNE_RATE}]
     )
     batches = [batch for _ in range(epochs) for batch in train.batches(rng)]
     with progress("Learning the thresholds", len(batches)) as advance:
         for indices in batches:
-            pixels, labels = train.load(indices, device_of(network))
-            pooled, tokens = network.by_tokens(pixels)
+            pixels, labels = train.load(indices, device)
+            with torch.autocast(device.type, half, enabled=half is torch.bfloat16):
+                pooled, tokens = network.by_tokens(pixels)
             fit = terms(task, network.head(network.features(pooled)), labels).log_likelihood
             share = tokens.work.mean() / ltmp.full_work
             optimiser.zero_grad()

@@ -9,13 +9,15 @@ import numpy as np
 import timm
 import torch
 from pydantic import Field
-from timm.models import EfficientNet, MobileNetV3
+from timm.layers import PatchEmbed
+from timm.models import EfficientNet, Eva, MobileNetV3
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from secondsite.errors import InputError, is_out_of_memory
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+VIT_MODULES = ("vision_transformer", "deit", "eva")  # where timm defines ViTs, DINOv3 among them
 _TIMM_METHODS = ("forward_features", "forward_head", "get_classifier")
 # The attributes of a layer that `_layout` covers in another way, or that change no feature.
 _NOT_LAYOUT = (
@@ -45,6 +47,7 @@ class Architecture:
     vit: VitShape | None = None
     mean_of_patches: bool = False  # whether a ViT gives this mean in place of its class token
     channels: int | None = None  # how many channels pruning has left in the last convolution
+    blocks: Annotated[int, Field(ge=1)] | None = None  # how many a ViT keeps, if not all
     custom: bool = False  # whether it is the user's own module, which no name can rebuild
 
 
@@ -68,6 +71,7 @@ def build(architecture: Architecture, size: int, pretrained: bool = False) -> An
         if timm_settings(architecture.name).get("fixed_input_size"):
             options["img_size"] = size
         backbone = timm.create_model(architecture.name, pretrained, num_classes=0, **options)
+    keep_blocks(backbone, architecture.blocks)
     if architecture.channels:
         keep_channels(backbone, torch.arange(architecture.channels))
     return backbone
@@ -86,6 +90,19 @@ def timm_settings(name: str) -> dict[str, Any]:
     except RuntimeError:
         raise ValueError(f"timm {timm.__version__} has no weights tagged as {name!r}") from None
     return (settings or timm.models.PretrainedCfg()).to_dict()
+
+
+def is_vit(backbone: Any) -> bool:
+    """Return whether it is a ViT that keeps one grid of patches from block to block."""
+    return isinstance(backbone, VisionTransformer | Eva) and (
+        type(backbone.patch_embed) is PatchEmbed
+    )
+
+
+def keep_blocks(backbone: Any, count: int | None) -> None:
+    """Drop a ViT's blocks after the first `count`, in place."""
+    if count and is_vit(backbone):
+        backbone.blocks = backbone.blocks[:count]
 
 
 def last_layers(backbone: Any) -> list[nn.Module]:

@@ -7,11 +7,21 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from timm.models import is_model_in_modules
 
 from secondsite.errors import InputError, listed
 from secondsite.learners.card import Card
 from secondsite.learners.images import settings as presets
-from secondsite.learners.images.backbones import IMAGENET, architecture_of, build, from_module
+from secondsite.learners.images.backbones import (
+    IMAGENET,
+    VIT_MODULES,
+    architecture_of,
+    build,
+    from_module,
+    is_vit,
+    keep_blocks,
+)
+from secondsite.learners.images.bfloat16 import round_weights
 from secondsite.learners.images.network import ImageNetwork
 from secondsite.learners.images.settings import Training
 from secondsite.learners.images.sources import (
@@ -27,7 +37,7 @@ from secondsite.learners.options import ImageOptions
 from secondsite.metrics.sample import Outcome
 from secondsite.notices import notice
 from secondsite.pruning.heads import LinearHead, with_one_output
-from secondsite.sites.photos.decoding import Crop, Framing
+from secondsite.sites.photos.decoding import FOUND, Crop, Framing
 from secondsite.sites.photos.labels import is_cut_off
 from secondsite.tables.labels import PLAIN, canonical
 from secondsite.training.devices import seeded
@@ -43,30 +53,38 @@ class HeadlessNetwork:
     classes: Sequence[str] = ()  # what that head's outputs stand for
 
 
-def new_network(card: Card, options: ImageOptions) -> tuple[ImageNetwork, LinearHead | None]:
+def new_network(
+    card: Card, options: ImageOptions, *, disc_crops: bool = False
+) -> tuple[ImageNetwork, LinearHead | None]:
     """Build a network for the card's outcome. If the options keep a checkpoint as it is, return
     the checkpoint's head too, with its outputs in the order of the card."""
-    built = headless_network(options)
+    built = headless_network(options, disc_crops=disc_crops)
     with torch.random.fork_rng([]):
         built.network.add_head(built.width, len(card.outcome.names))
     return built.network, built.head and _in_our_order(built.head, built.classes, card)
 
 
-def headless_network(options: ImageOptions) -> HeadlessNetwork:
-    """Build all of the network that depends on the options alone, or refuse them."""
+def headless_network(options: ImageOptions, *, disc_crops: bool = False) -> HeadlessNetwork:
+    """Build all of the network that does not depend on the labels, or refuse the options.
+
+    `disc_crops` says whether the first site's pictures are crops of the optic disc.
+    """
     usual = presets.PAPER_BACKBONE if options.preset == "paper" else presets.DEFAULT_BACKBONE
     given = usual if options.backbone in (None, "") else options.backbone
     training = Training.of(options)
     frozen, named = training.frozen, isinstance(given, str | PathLike)
-    cross_camera = frozen and given == presets.DEFAULT_BACKBONE and options.trains
     weights = str(options.weights) if options.weights else None
     if weights and not named:
         raise InputError("A module in `backbone` brings its weights with it. Leave `weights` out.")
     source = find_source(str(given), weights) if named else module_source(given)
     published = None if options.trains else source.published
-    size = options.size or (
-        presets.CROSS_CAMERA_SIZE if cross_camera else (published or source).size
-    )
+    size = options.size or (published or source).size
+    may_travel = frozen and options.trains and options.preset != "paper"
+    patch = _patch_of(source, given) if may_travel else None
+    if patch and disc_crops and not (options.crop or options.crop_pct):
+        options = replace(options, crop="disc")
+    if patch and named and not options.size:  # a module is made for one size
+        size = patch * round(presets.SIZES.get(options.crop, presets.SIZES[None]) / patch)
     mean = tuple(cast(Any, options.mean) or source.mean)
     framing = _framing(options, size, mean, published)
     with seeded(np.random.default_rng(options.seed or 0), torch.device("cpu")):
@@ -88,11 +106,13 @@ def headless_network(options: ImageOptions) -> HeadlessNetwork:
             "The model's file holds the weights of the module in `backbone`, but not its code. "
             "In Python, open it with secondsite.load(path, backbone=module)."
         )
-    if cross_camera and architecture.vit:
-        settings = presets.with_cross_camera_defaults(settings, backbone.patch_embed.num_patches)
-        depth = max(settings.taps)
-        backbone.blocks = backbone.blocks[:depth]
-        architecture = replace(architecture, vit=replace(architecture.vit, depth=depth))
+    if patch:
+        depth, patches = len(backbone.blocks), backbone.patch_embed.num_patches
+        settings = presets.with_cross_camera_defaults(settings, depth, patches)
+        architecture = replace(architecture, blocks=max(settings.taps))
+        keep_blocks(backbone, architecture.blocks)
+        if not architecture.custom:
+            round_weights(backbone)
     network = ImageNetwork(architecture, settings, backbone).eval()
     try:
         width = network.width()
@@ -127,6 +147,17 @@ def headless_network(options: ImageOptions) -> HeadlessNetwork:
     return HeadlessNetwork(network, width, head, classes)
 
 
+def _patch_of(source: BackboneSource, given: object) -> int | None:
+    """Return the side of a ViT's patches in pixels, or None for any other backbone."""
+    backbone: Any = given
+    if isinstance(given, str | PathLike):
+        architecture = source.architecture
+        if architecture.vit or is_model_in_modules(architecture.name, VIT_MODULES):
+            with torch.device("meta"):  # its layers, with no weights
+                backbone = build(architecture, source.size)
+    return backbone.patch_embed.patch_size[0] if is_vit(backbone) else None
+
+
 def _framing(
     options: ImageOptions, size: int, mean: tuple[float, ...], published: Framing | None
 ) -> Framing:
@@ -135,7 +166,7 @@ def _framing(
     if options.crop or (options.crop_pct and not published):
         framing = replace(framing, crop=cast(Crop, options.crop or "centre"), crop_pct=None)
     crop_pct = options.crop_pct or framing.crop_pct
-    if framing.crop == "border" or not (options.trains or framing.crop == "retina"):
+    if framing.crop == "border" or not (options.trains or framing.crop in FOUND):
         crop_pct = crop_pct or framing.usual_crop_pct
     if framing.crop == "border":
         red, green, blue = (round(255 * colour) for colour in mean)

@@ -9,6 +9,7 @@ whole picture's features, and each adds those of its own detectors.
 """
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -29,6 +30,7 @@ from secondsite.sites.splits import uniform_hash
 FOLDS = 5
 SCORE_RIDGE = 2.0  # on the weights of the scores, each of which has a standard deviation of 1
 LEAST_WEIGHT = 0.01  # of the whole picture's score, so that even a tiny site orders its pictures
+LACKING = 1e-3  # the weight of an outcome that a site lacks, which counts only if all do
 Weight = Annotated[float, Field(gt=0, le=1e12)]
 
 
@@ -151,16 +153,31 @@ def key_of(train: Photos) -> str:
 def weights_of(task: Task, labels: np.ndarray, limit: int) -> tuple[float, ...]:
     """Return n·p·(1 − p) for each outcome, to which the information in the labels is proportional.
 
-    Classes share one weight, since only the differences of their logits mean anything.
+    The classes that a site has share one weight, since only the differences of their logits mean
+    anything.
     """
     ill, well = label_counts(labels, limit)
-    each = ill * well / (ill + well).clip(1) + 1e-3
-    return tuple((np.full(len(each), each.sum()) if task == "classes" else each).tolist())
+    each = ill * well / (ill + well).clip(1) + LACKING
+    return tuple((np.where(ill > 0, each.sum(), LACKING) if task == "classes" else each).tolist())
+
+
+def share_of(task: Task, members: Sequence[Member]) -> np.ndarray:
+    """Return the (K, K) matrix S by which the last member joins: z = (I − S) z_before + S z_last.
+
+    That makes z the weighted least-squares fit to all the members' logits. With classes, a member
+    speaks only to the differences between those that it has, and leaves the others to other sites.
+    """
+
+    def precision(member: Member) -> np.ndarray:
+        w = np.array(member.weights)
+        return np.diag(w + LACKING) - np.outer(w, w) / w.sum() if task == "classes" else np.diag(w)
+
+    return np.linalg.solve(sum(map(precision, members)), precision(members[-1]))
 
 
 @torch.no_grad()
 def merge(network: ImageNetwork, fit: MemberFit, share: np.ndarray, *, first: bool) -> None:
-    """Give a new member the (K,) `share` of each logit, and the present head the rest."""
+    """Give a new member the `share_of` the logits, and the present head the rest."""
     width, device = network.term_width, network.mask.device
     old = network.linear_head()
     centre, spread, mask = (
@@ -173,16 +190,17 @@ def merge(network: ImageNetwork, fit: MemberFit, share: np.ndarray, *, first: bo
     spread = np.r_[spread, fit.spread[width:]].astype(np.float32)
     raw = np.insert(fit.head.weight, [width] * earlier, 0, axis=1)
     new = LinearHead(raw * spread, fit.head.bias + raw @ centre)
-    weight = (1 - share[:, None]) * np.pad(old.weight, [(0, 0), (0, added)])
+    rest = np.eye(len(share)) - share
     tensors = {
-        "head.weight": weight + share[:, None] * new.weight,
-        "head.bias": (1 - share) * old.bias + share * new.bias,
+        "head.weight": rest @ np.pad(old.weight, [(0, 0), (0, added)]) + share @ new.weight,
+        "head.bias": rest @ old.bias + share @ new.bias,
         "centre": centre,
         "spread": spread,
         "mask": np.r_[mask, np.ones(added, bool)],
     }
     if network.settings.top_patches:
-        tensors["loadings"] = np.c_[network.loadings.cpu().numpy(), fit.loadings]
+        loadings = np.c_[rest @ network.loadings.cpu().numpy(), share @ fit.loadings]
+        tensors["loadings"] = loadings / np.abs(loadings).max(0).clip(1e-30)
     with torch.random.fork_rng([]):
         network.add_head(len(centre), len(share), len(centre) // width - 1)
     network.load_state_dict({k: torch.from_numpy(v) for k, v in tensors.items()}, strict=False)

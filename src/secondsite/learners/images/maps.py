@@ -1,7 +1,8 @@
 """The maps that `explain` draws of a photograph.
 
-A network that chooses patches has its logit split among them exactly. Any other gets Grad-CAM
-(Selvaraju et al., 2017), which serves convolutional networks and transformers.
+A network that chooses patches or reads rings has its logit split among the patches exactly.
+Any other gets Grad-CAM (Selvaraju et al., 2017), which serves convolutional networks and
+transformers.
 """
 
 import math
@@ -17,8 +18,9 @@ from torch import Tensor, nn
 
 from secondsite.errors import InputError
 from secondsite.learners.calibration import folded
+from secondsite.learners.images.bfloat16 import in_bfloat16, suits_bfloat16
 from secondsite.learners.images.model import ImageModel
-from secondsite.learners.images.network import ImageNetwork, Patches, retina_weights
+from secondsite.learners.images.network import ImageNetwork, Patches
 from secondsite.notices import notice
 from secondsite.pruning.heads import LinearHead
 from secondsite.training.devices import device_of
@@ -48,29 +50,30 @@ def patch_scores(
     if reducer := network.eval().reducer:
         reducer.compact = False
     device, grid = device_of(network), network.backbone.patch_embed.grid_size
-    found, tokens = network.patches(*network.intake(torch.tensor(pixels[None], device=device)))
+    run = in_bfloat16(network) if suits_bfloat16(network) else network  # as for its risks
+    found, tokens = run.patches(*network.intake(torch.tensor(pixels[None], device=device)))
     patches = Patches(found.values.half().float(), found.lit, found.whole)  # as the cache has them
-    values, deep, weights = (
+    values, deep, regions = (
         tensor[0].cpu().double().numpy()
-        for tensor in (
-            patches.values,
-            network.tapped(tokens, network.settings.taps),
-            retina_weights(found.lit),
-        )
+        for tensor in (patches.values, tokens, network.regions(found.lit))
     )
     centre, spread = (
-        tensor.cpu().double().numpy().reshape(-1, network.term_width)
+        tensor.cpu().double().numpy().reshape(-1, deep.shape[1])
         for tensor in (network.centre, network.spread)
     )
     scores = []
     for weight, logit in heads:
         raw = logit.weight.reshape(spread.shape) / spread
-        detectors = network.detectors(torch.tensor(weight).float().to(device))
-        highest = patches.highest(detectors, network.settings.top_patches)
-        shares = np.r_[weights[None], patches.shares(highest)[0].cpu().numpy()]
+        shares, each, count = regions, raw[: len(regions)] @ deep.T, network.settings.top_patches
+        if count:
+            detectors = network.detectors(torch.tensor(weight).float().to(device))
+            shares = np.r_[
+                shares, patches.shares(patches.highest(detectors, count))[0].cpu().numpy()
+            ]
+            each = np.r_[each, raw[1:] @ values.T]
         at_centre = (raw * centre).sum(1)
-        terms = shares * (np.r_[raw[:1] @ deep.T, raw[1:] @ values.T] - at_centre[:, None])
-        whole, chosen = terms[0], terms[1:].sum(0)
+        terms = shares * (each - at_centre[:, None])
+        whole, chosen = terms[: len(regions)].sum(0), terms[len(regions) :].sum(0)
         # Each row of shares adds up to 1, unless the picture is black and has no patches at all.
         baseline = logit.bias[0] - (1 - shares.sum(1)) @ at_centre
         scores.append(PatchScores(chosen.reshape(grid), whole.reshape(grid), float(baseline)))
@@ -140,7 +143,7 @@ def maps_of(stages: dict[str, Stage], pixels: np.ndarray, output: int) -> Maps:
     heat: dict[str, np.ndarray] = {}
     scores = None
     for network, named in shared.items():
-        if not network.settings.top_patches:
+        if not network.settings.reads_patches:
             rows = [stage.logit(output).weight[0] for stage in named.values()]
             heat |= dict(zip(named, grad_cam(network, pixels, rows), strict=True))
             continue
@@ -212,7 +215,7 @@ def _activations(network: ImageNetwork, batch: Tensor) -> tuple[Tensor, list[Ten
         return layers[-1]
 
     if network.settings.taps:
-        watched = backbone.norm
+        watched: Any = network.token_norm
     elif _reads_class_token(network):  # after the last attention, patches no longer matter
         watched = getattr(getattr(backbone, "blocks", [None])[-1], "norm1", None)
         if watched is None:

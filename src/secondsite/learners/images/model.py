@@ -1,7 +1,8 @@
 """The classifier of photographs as a kind of model: how it predicts, learns and is stored."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
@@ -19,13 +20,26 @@ from secondsite.learners.few_patients import has_enough_patients
 from secondsite.learners.images import backbones
 from secondsite.learners.images.backbones import Architecture
 from secondsite.learners.images.build import headless_network, new_network
-from secondsite.learners.images.committee import Member, fit_member, key_of, merge, weights_of
+from secondsite.learners.images.committee import (
+    Member,
+    fit_member,
+    key_of,
+    merge,
+    share_of,
+    weights_of,
+)
 from secondsite.learners.images.export import classifier_as_onnx
-from secondsite.learners.images.features import TrainingSites, described, flag_of, pooled_features
+from secondsite.learners.images.features import Memory, TrainingSites, described, flag_of
 from secondsite.learners.images.fit import initialise, train_network
 from secondsite.learners.images.labels import learnable, usable, without_rare_labels
 from secondsite.learners.images.network import ImageNetwork
-from secondsite.learners.images.settings import ImageSettings, Training, base_recipe, with_frozen
+from secondsite.learners.images.settings import (
+    ImageSettings,
+    Training,
+    base_recipe,
+    is_default,
+    with_frozen,
+)
 from secondsite.learners.options import (
     LARGEST_SIZE,
     LEAST_CROP_PCT,
@@ -47,12 +61,14 @@ from secondsite.notices import notice
 from secondsite.pruning.heads import LinearHead, linear_head
 from secondsite.sites.photos.photos import Photos
 from secondsite.sites.photos.reader import PhotoReader
+from secondsite.sites.photos.scanning import disc_crop_share
 from secondsite.sites.site import Site, SiteFragment, digests_in
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.storage.model_file import ModelFile
 from secondsite.training import Anchor, Journey, Recipe, Visit
 
 _RECIPE_OPTIONS = ("epochs", "fisher", "cmp", "cmp_form", "learning_rate")
+FEW_CROPS = 0.15  # a site with a smaller share of disc crops has whole photographs
 _PROBE = "probe"  # the tensor by which a file knows the user's module again
 
 
@@ -73,6 +89,8 @@ class ImageModel(Averageable, Prunable, Exportable):
     members: tuple[Member, ...] = ()  # of the committee, if the head is one
     training_sites: TrainingSites = field(default_factory=TrainingSites)
     module: torch.nn.Module | None = None  # the backbone as the user gave it, if it was a module
+    whole_photographs: bool = False  # whether it is known to have learned from those alone
+    _memory: Memory | None = None
     _flags: dict[bytes, int] = field(default_factory=dict)  # those found so far, by an image's hash
 
     @property
@@ -126,33 +144,53 @@ class ImageModel(Averageable, Prunable, Exportable):
     def reader(self, by: Sequence[str]) -> PhotoReader:
         return PhotoReader(self.card.positive, by, self.card.outcome)
 
-    def features(self, data: Photos) -> np.ndarray:
-        return self.network.standardised(pooled_features(self.network, data))
+    def _each_features(self, data: Photos, weight: np.ndarray | None) -> Iterator[np.ndarray]:
+        """Give each photograph's (1, L) features, and note its flag.
+
+        `weight` is a masked head that chooses the patches in place of the network's own.
+        """
+        pool, sites = self.network.pooling(weight), self.training_sites
+        kind = {
+            "whole_photographs": self.whole_photographs,
+            "disc": bool(self.network.settings.rings),
+        }
+        with described(self.network, data, self._memory) as each:
+            for name, photo in zip(data.contents.tolist(), each, strict=True):
+                self._flags[name] = flag_of(photo, sites, **kind)
+                yield self.network.standardised(pool(photo.patches).numpy().copy())
+
+    def features(self, data: Photos, weight: np.ndarray | None = None) -> np.ndarray:
+        found = np.empty((len(data), len(self.network.mask)), np.float32)
+        for row, features in zip(found, self._each_features(data, weight), strict=True):
+            row[:] = features[0]
+        return found
 
     def features_under(self, data: Photos, head: LinearHead, mask: np.ndarray) -> np.ndarray | None:
-        if not self.network.settings.top_patches:
-            return None
-        return self.network.standardised(pooled_features(self.network, data, head.weight * mask))
+        return self.features(data, head.weight * mask) if self.network.detector_count else None
+
+    @contextmanager
+    def keeping_features(self) -> Iterator[None]:
+        self._memory = Memory()
+        try:
+            yield
+        finally:
+            self._memory = None
 
     def logits(self, data: Photos) -> np.ndarray:
         """With detectors, the features can be many, so one photograph's are made at a time."""
-        if not self.network.settings.top_patches:
-            return self.head(self.features(data))
-        head, pool = self.head, self.network.pooling()
-        logits = np.empty((len(data), len(head.bias)))
-        with described(self.network, data) as each:
-            for row, name, photo in zip(logits, data.contents.tolist(), each, strict=True):
-                row[:] = head(self.network.standardised(pool(photo.patches).numpy()))[0]
-                self._flags[name] = flag_of(photo, self.training_sites)
-        return logits
+        head = self.head
+        logits = [head(features)[0] for features in self._each_features(data, None)]
+        return np.reshape(logits, (len(data), len(head.bias)))
 
     def flags(self, data: Photos) -> np.ndarray | None:
-        if not self.network.settings.top_patches:
+        """A network that reads no patches flags only disc crops, and has no column without one."""
+        judges, names = self.network.settings.reads_patches, data.contents.tolist()
+        if not (judges or self.whole_photographs):
             return None
-        names = data.contents.tolist()
         if (unknown := np.array([name not in self._flags for name in names], bool)).any():
             self.logits(data.select(unknown))
-        return np.array([self._flags[name] for name in names], np.uint8)
+        flags = np.array([self._flags[name] for name in names], np.uint8)
+        return flags if judges or flags.any() else None
 
     def set_training_sites(self, sites: TrainingSites) -> None:
         """Take on where the training pictures lie. A backbone that changes leaves that unknown."""
@@ -181,9 +219,10 @@ class ImageModel(Averageable, Prunable, Exportable):
     def learner_settings(self) -> dict[str, Any]:
         """The file does not record which weights the backbone started from."""
         settings, recipe = self.network.settings, self.recipe
-        name = None if settings.taps else self.network.architecture.name  # taps are the default's
+        name = self.network.architecture.name
+        usual = settings.taps and is_default(name)
         found = {
-            "backbone": name if self.module is None else self.module,
+            "backbone": (None if usual else name) if self.module is None else self.module,
             "preset": settings.preset,
             "frozen": settings.frozen,
             "size": settings.framing.size,
@@ -207,7 +246,12 @@ class ImageModel(Averageable, Prunable, Exportable):
             size = network.settings.framing.size
             tensors[_PROBE] = backbones.probe(network.backbone, size).numpy()
         details = _ClassifierDetails(
-            network.architecture, network.settings, self.journey.visits, self.card, self.members
+            network.architecture,
+            network.settings,
+            self.journey.visits,
+            self.card,
+            self.members,
+            self.whole_photographs,
         )
         modules = {} if self.module is None else {"backbone": self.module}
         return ModelFile(self.kind, tensors, asdict(details), modules)
@@ -238,7 +282,8 @@ class ImageModel(Averageable, Prunable, Exportable):
         if any(len(member.weights) != outputs for member in details.members):
             raise ValueError("its members do not fit its outcomes")
         module = file.modules.get("backbone")
-        return cls(network, details.card, journey, unpruned, details.members, sites, module)
+        card, members, whole = details.card, details.members, details.whole_photographs
+        return cls(network, card, journey, unpruned, members, sites, module, whole)
 
     def keep_the_rule(self) -> None:
         """The features' centres are the first site's, and cannot be taken out of the head."""
@@ -277,10 +322,17 @@ class ImageModel(Averageable, Prunable, Exportable):
         cls, first: SiteFragment[Photos], card: Card, options: ImageOptions, device: str
     ) -> Self:
         """A checkpoint that keeps its own head is not trained, so it gets its threshold here."""
-        network, head = new_network(card, options)
+        crops = disc_crop_share(first.train)
+        network, head = new_network(card, options, disc_crops=crops > 0.5)
         module = copy.deepcopy(options.modules.get("backbone"))
         model = cls(network.to(device).eval(), card, module=module)
+        model.whole_photographs = crops < FEW_CROPS and network.settings.framing.crop != "disc"
         model._note_unused(options)
+        if network.settings.framing.crop == "disc" and not options.crop:
+            notice(
+                f"The photographs of {first.name} are crops of the optic disc, so the model finds "
+                "the disc in every picture and reads that alone. `crop='retina'` would read it all."
+            )
         if head:
             model.set_head(head)
             rows = TuneRows.of(first.tune, model.logits(first.tune))
@@ -357,6 +409,7 @@ class ImageModel(Averageable, Prunable, Exportable):
         if not (fragment := usable(self.card.outcome, visit.fragment)):
             return
         training, task = self.network.settings.training, self.card.outcome.task
+        self._note_disc_crops(fragment)
         if training is Training.COMMITTEE:
             self._add_member(fragment)
             return
@@ -365,6 +418,15 @@ class ImageModel(Averageable, Prunable, Exportable):
             self.set_training_sites(TrainingSites())
         visit = replace(visit, fragment=fragment)
         self.journey = train_network(self.network, task, visit, self.journey, checkpoint)
+
+    def _note_disc_crops(self, fragment: SiteFragment[Photos]) -> None:
+        if self.whole_photographs and disc_crop_share(fragment.train) >= FEW_CROPS:
+            self.whole_photographs, self._flags = False, {}
+            notice(
+                f"{fragment.name} has crops of the optic disc, and the model began with whole "
+                "photographs. Train it afresh with `crop='disc'`, which makes them alike.",
+                fragment.name,
+            )
 
     def _prepare_for(self, train: Photos) -> None:
         """Initialise a new model at its first fragment, and drop the records of pruning that
@@ -400,9 +462,8 @@ class ImageModel(Averageable, Prunable, Exportable):
         # The present risks are averaged, with any calibration after pruning or at a new site.
         self.set_head(folded(self.head, card.calibration))
         card.calibration = (Calibration(),) * len(card.calibration)
-        total = np.sum([each.weights for each in (*self.members, member)], 0)
-        merge(self.network, fit, member.weights / total, first=not self.members)
-        if self.network.settings.top_patches and len(sites.radii) == len(self.members):
+        merge(self.network, fit, share_of(task, (*self.members, member)), first=not self.members)
+        if self.network.settings.reads_patches and len(sites.radii) == len(self.members):
             self.set_training_sites(sites.plus(fit.wholes))
         self.members, self.unpruned = (*self.members, member), None
         visit = Visit(fragment.name, fragment.key, rounded_down(len(train), limit), 0, 0)
@@ -411,6 +472,7 @@ class ImageModel(Averageable, Prunable, Exportable):
     def add_visits(self, copies: Sequence[Self]) -> None:
         visits = merged_visits(self.journey.visits, (model.journey.visits for model in copies))
         self.journey = replace(self.journey, visits=visits)
+        self.whole_photographs = all(model.whole_photographs for model in copies)
 
     def to_onnx(self) -> OnnxFile:
         return classifier_as_onnx(self.network, self.card)
@@ -425,6 +487,7 @@ class _ClassifierDetails:
     visits: tuple[Visit, ...]
     card: StoredCard
     members: tuple[Member, ...] = ()
+    whole_photographs: bool = False
 
 
 def _stored_backbone(file: ModelFile, architecture: Architecture, size: int) -> Any:
@@ -444,6 +507,7 @@ def _stored_backbone(file: ModelFile, architecture: Architecture, size: int) -> 
         backbone, _ = backbones.from_module(module, size)
     except InputError as error:
         raise NeedsModules(f"cannot be opened. {error}") from None
+    backbones.keep_blocks(backbone, architecture.blocks)
     if other := load_if_alike(backbone, file.group("weights.backbone")):
         fault = f"they differ in {listed(other, 3)}"
     elif backbones.agree(backbones.probe(backbone, size), torch.from_numpy(file.tensors[_PROBE])):

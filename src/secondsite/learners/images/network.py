@@ -23,6 +23,7 @@ from secondsite.pruning.heads import LinearHead, linear_head
 BLACK = 10.5 / 255  # a pixel that is no brighter lies outside the retina
 CONTRAST_GAIN = 4.0
 CONTRAST_BLUR, RIM_BLUR = 1 / 60, 1 / 112  # each Gaussian's sigma, as a share of the side
+GREEN_BLUR, GREEN_SPREAD = 1 / 4, 0.2  # what is left after that blur gets this standard deviation
 ON_RETINA = 0.5  # a patch can be chosen if the retina covers more of it than this
 LAST_RESORT = 1e4  # taken off the score of any other patch
 
@@ -37,11 +38,12 @@ class Preprocessing(nn.Module):
 
     def __init__(self, settings: ImageSettings) -> None:
         super().__init__()
-        self.local_contrast, size = settings.local_contrast, settings.framing.size
+        self.local_contrast, self.green_contrast = settings.local_contrast, settings.green_contrast
+        size = settings.framing.size
         constants = {
             "mean": torch.tensor(settings.mean)[:, None, None],
             "std": torch.tensor(settings.std)[:, None, None],
-            "wide": _blur(size, CONTRAST_BLUR * size),
+            "wide": _blur(size, (GREEN_BLUR if self.green_contrast else CONTRAST_BLUR) * size),
             "narrow": _blur(size, RIM_BLUR * size),
         }
         for name, constant in constants.items():
@@ -56,6 +58,13 @@ class Preprocessing(nn.Module):
         if self.training:  # convolutions are quicker with the channels last, as the pixels came
             x = _augmented(x).contiguous(memory_format=torch.channels_last)
         lit = torch.ones_like(x[:, :1])
+        if self.green_contrast:
+            # The cup and the vessels show best in green, and colour tells more of the camera.
+            with torch.autocast(x.device.type, enabled=False):
+                green = x[:, 1:2]
+                detail = green - self.wide @ green @ self.wide / (self.wide @ lit @ self.wide)
+            spread = detail.square().mean((2, 3), keepdim=True).sqrt()
+            return GREEN_SPREAD * detail / (spread + 1e-3) / self.std, lit
         if self.local_contrast:
             # Subtract a blurred copy, which evens out the lighting. The blur covers only the
             # retina, so that the black border does not darken its rim.
@@ -96,6 +105,13 @@ def retina_weights(lit: Tensor) -> Tensor:
 
 def retina_mean(values: Tensor, lit: Tensor) -> Tensor:
     return (retina_weights(lit)[:, None] @ values)[:, 0]
+
+
+def ring_weights(side: int, rings: tuple[float, ...]) -> Tensor:
+    """Return the (R, side²) weights of a grid's patches in the mean over each ring."""
+    offset = (torch.arange(side) + 0.5) / side - 0.5
+    ring = torch.bucketize(offset.hypot(offset[:, None]).flatten(), torch.tensor(rings))
+    return retina_weights((ring == torch.arange(len(rings))[:, None]).float())
 
 
 class Patches(NamedTuple):
@@ -142,12 +158,16 @@ class ImageNetwork(nn.Module):
     spread: Tensor
     mask: Tensor  # (L,) False for a feature that was pruned
     loadings: Tensor  # (K, M) how each output's weights enter each detector
+    rings: Tensor  # (R, P)
 
     def __init__(self, architecture: Architecture, settings: ImageSettings, backbone: Any) -> None:
         super().__init__()
         self.architecture, self.settings = architecture, settings
         self.intake = Preprocessing(settings)
         self.backbone = backbone
+        if settings.rings:
+            weights = ring_weights(backbone.patch_embed.grid_size[0], settings.rings)
+            self.register_buffer("rings", weights, persistent=False)
         self.reducer: Reducer | None = None
         self.add_reducer()
 
@@ -218,54 +238,81 @@ class ImageNetwork(nn.Module):
         return pooled
 
     def pooled(self, pixels: Tensor) -> Tensor:
-        """Return the backbone's (B, L) features, before they are standardised and masked."""
-        if self.settings.taps or self.reducer:
-            return self.by_tokens(pixels)[0]
-        return features_of(self.backbone, self.intake(pixels)[0])
-
-    def by_tokens(self, pixels: Tensor) -> tuple[Tensor, Tokens]:
-        """Run a ViT block by block, and return `pooled` and the tokens that are left.
+        """Return the backbone's (B, L) features, before they are standardised and masked.
 
         If `settings.taps` names blocks, the features are the means of those blocks' patch tokens
-        over the retina, joined end to end. The means of the patches that any detectors choose
+        over each region, joined end to end. The means of the patches that any detectors choose
         follow them.
         """
-        vit, count = self.backbone, self.settings.top_patches
-        if count:
-            patches, tokens = self.patches(*self.intake(pixels))
-            if not hasattr(self, "head"):
-                return patches.whole, tokens
-            return patches.pooled(self.detectors(self.head.weight * self.mask), count), tokens
-        means, tokens, prefix = [], embed(vit, *self.intake(pixels)), vit.num_prefix_tokens
-        for index in range(len(vit.blocks)):
-            tokens = self._block(index, tokens)
-            if index + 1 in self.settings.taps:
-                means.append(tokens.mean(vit.norm(tokens.x), tokens.lit, prefix))
-        if means:
-            return torch.cat(means, 1), tokens
-        x = vit.norm(tokens.x)
+        if self.reducer:
+            return self.by_tokens(pixels)[0]
+        if self.settings.taps:
+            return self._of_patches(self.patches(*self.intake(pixels))[0])
+        return features_of(self.backbone, self.intake(pixels)[0])
+
+    def _of_patches(self, patches: Patches) -> Tensor:
+        if not (self.settings.top_patches and hasattr(self, "head")):
+            return patches.whole
+        detectors = self.detectors(self.head.weight * self.mask)
+        return patches.pooled(detectors, self.settings.top_patches)
+
+    @property
+    def token_norm(self) -> nn.Module:
+        """A ViT that averages its patches, as RETFound does, has its last norm after that."""
+        vit = self.backbone
+        return vit.fc_norm if isinstance(vit.norm, nn.Identity) else vit.norm
+
+    @property
+    def _tapped_blocks(self) -> list[int]:
+        return sorted({*self.settings.taps, *self.settings.patch_taps})
+
+    def regions(self, lit: Tensor) -> Tensor:
+        """Return the (B, R, P) weights of the patches in the mean over the retina or each ring."""
+        if self.settings.rings:
+            return self.rings.expand(lit.shape[0], -1, -1)
+        return retina_weights(lit)[:, None]
+
+    def patches(self, x: Tensor, lit: Tensor) -> tuple[Patches, Tensor]:
+        """From what `intake` gives, return the patches, and their (B, P, D) tokens after `taps`."""
+        if self.reducer:
+            return self._patches_left(self._reduced(x, lit)[0])
+        vit, indices = self.backbone, [block - 1 for block in self._tapped_blocks]
+        found = vit.forward_intermediates(
+            x, indices, stop_early=True, output_fmt="NLC", intermediates_only=True
+        )
+        lit = nn.functional.avg_pool2d(lit, vit.patch_embed.patch_size).flatten(1)
+        return self._patches([self.token_norm(tokens) for tokens in found], lit)
+
+    def _patches(self, tapped: list[Tensor], lit: Tensor) -> tuple[Patches, Tensor]:
+        after, settings = dict(zip(self._tapped_blocks, tapped, strict=True)), self.settings
+        deep = torch.cat([after[block] for block in settings.taps], 2)
+        values = torch.cat([deep[..., :0], *(after[block] for block in settings.patch_taps)], 2)
+        whole = (self.regions(lit) @ deep).flatten(1)
+        return Patches(values * (lit[..., None] > 0), lit, whole), deep
+
+    def _patches_left(self, tokens: Tokens) -> tuple[Patches, Tensor]:
+        first = self.backbone.num_prefix_tokens
+        return self._patches([x[:, first:] for x in tokens.tapped], tokens.lit[:, first:])
+
+    def by_tokens(self, pixels: Tensor) -> tuple[Tensor, Tokens]:
+        """Return `pooled` for a ViT whose tokens are pruned, and the tokens that are left."""
+        vit, (tokens, means) = self.backbone, self._reduced(*self.intake(pixels))
+        if self.settings.top_patches:
+            return self._of_patches(self._patches_left(tokens)[0]), tokens
+        if self.settings.taps:
+            return torch.cat([means[block] for block in self.settings.taps], 1), tokens
+        x, prefix = vit.norm(tokens.x), vit.num_prefix_tokens
         x = x[:, 0] if vit.global_pool == "token" else tokens.mean(x, tokens.size, prefix)
         return vit.fc_norm(x), tokens
 
-    def patches(self, x: Tensor, lit: Tensor) -> tuple[Patches, Tokens]:
-        """Return the patches, and the tokens that are left, from what `intake` gives."""
-        vit, settings, tokens = self.backbone, self.settings, embed(self.backbone, x, lit)
-        for index in range(len(vit.blocks)):
-            tokens = self._block(index, tokens)
-            if index + 1 in (*settings.taps, *settings.patch_taps):
-                tokens = tokens._replace(tapped=(*tokens.tapped, vit.norm(tokens.x)))
-        lit = tokens.lit[:, vit.num_prefix_tokens :]
-        values = self.tapped(tokens, settings.patch_taps) * (lit[..., None] > 0)
-        return Patches(values, lit, retina_mean(self.tapped(tokens, settings.taps), lit)), tokens
-
-    def tapped(self, tokens: Tokens, blocks: tuple[int, ...]) -> Tensor:
-        """Return each patch's tokens after these blocks, joined end to end, as (B, P, D)."""
-        kept = sorted({*self.settings.taps, *self.settings.patch_taps})
-        joined = torch.cat([tokens.tapped[kept.index(block)] for block in blocks], 2)
-        return joined[:, self.backbone.num_prefix_tokens :]
-
-    def _block(self, index: int, tokens: Tokens) -> Tokens:
-        block = self.backbone.blocks[index]
-        if self.reducer:
-            return self.reducer(index, block, tokens)
-        return tokens._replace(x=block(tokens.x))
+    def _reduced(self, x: Tensor, lit: Tensor) -> tuple[Tokens, dict[int, Tensor]]:
+        """Run the reducer block by block. Return the tokens that are left, and the mean over the
+        retina of those that each tapped block still had."""
+        assert self.reducer is not None
+        vit, tokens, means = self.backbone, embed(self.backbone, x, lit), {}
+        for index, block in enumerate(vit.blocks):
+            tokens = self.reducer(index, block, tokens)
+            if index + 1 in self._tapped_blocks:
+                tokens = tokens._replace(tapped=(*tokens.tapped, self.token_norm(tokens.x)))
+                means[index + 1] = tokens.mean(tokens.tapped[-1], tokens.lit, vit.num_prefix_tokens)
+        return tokens, means

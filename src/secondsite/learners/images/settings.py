@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from pathlib import Path
 from typing import Literal
 
 from torch import nn
@@ -15,7 +16,10 @@ TokenMethod = Literal["tram", "ltmp"]
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 PAPER_BACKBONE = "efficientnetv2_rw_m"
-CROSS_CAMERA_SIZE = 336
+SIZES = {None: 336, "disc": 168}  # the side of a frozen ViT's pictures, by their crop
+WHOLE_DEPTHS, PATCH_DEPTHS = (7 / 12, 9 / 12), (5 / 12, 7 / 12)  # of the blocks that are read
+RINGS = 0.25, 0.45  # about the cup and the rim of a disc, whose radius is 0.4 of the side
+DISC_RIDGE = 0.05
 TOP_SHARE = 16 / 576  # of a picture's patches, which each detector chooses
 
 
@@ -61,6 +65,13 @@ class ImageSettings:
     committee: bool = False  # whether each site fits a head of its own, and they are averaged
     top_patches: int = 0  # how many patches each detector chooses; with 0 there are no detectors
     patch_taps: tuple[int, ...] = ()  # the blocks whose patches they read, as many as `taps`
+    green_contrast: bool = False  # whether only the green channel's standardised detail is read
+    rings: tuple[float, ...] = ()  # the outer radii of rings that take the retina's place in `taps`
+
+    @property
+    def reads_patches(self) -> bool:
+        """Whether its logit is a sum over patches, and its features tell what it cannot judge."""
+        return bool(self.top_patches or self.rings)
 
     @property
     def training(self) -> Training:
@@ -73,6 +84,11 @@ class ImageSettings:
 # Its features are standardised, and an anchor of 1 hardly holds it (docs/evidence/penalties.md).
 _FROZEN = Recipe(fisher=100.0, epochs=300, patience=300, learning_rate=3e-3, averaging=10.0)
 _TUNED = Recipe(epochs=15, patience=4, fisher_passes=64, mixed_precision=True)
+
+
+def is_default(name: str) -> bool:
+    """Return whether this is the default backbone's name, or that of a folder which holds it."""
+    return Path(name).name == Path(DEFAULT_BACKBONE).name
 
 
 def base_recipe(frozen: bool) -> Recipe:
@@ -99,10 +115,10 @@ def with_frozen(settings: ImageSettings, frozen: bool | None, backbone: nn.Modul
     return replace(
         settings,
         frozen=frozen,
-        committee=frozen and bool(settings.top_patches),
+        committee=frozen and settings.reads_patches,
         recipe=replace(recipe, seed=old.seed),
         batch_size=usual.batch_size,
-        ridge=usual.ridge,
+        ridge=DISC_RIDGE if frozen and settings.rings else usual.ridge,
     )
 
 
@@ -120,13 +136,19 @@ def preset_for(preset: str, framing: Framing, frozen: bool, attention: bool) -> 
     return ImageSettings(preset, replace(steadied, learning_rate=rate, weight_decay=0.01), framing)
 
 
-def with_cross_camera_defaults(settings: ImageSettings, patches: int) -> ImageSettings:
-    """Add the settings that help the default backbone with another camera.
+def with_cross_camera_defaults(settings: ImageSettings, depth: int, patches: int) -> ImageSettings:
+    """Add the settings that help a frozen ViT with another camera.
 
-    `patches` is their number in a picture. The trials that chose them are in
-    docs/evidence/photographs.md.
+    `depth` is the number of its blocks, and `patches` their number in a picture.
+    docs/reference/default-image-model.md gives the reasons.
     """
-    settings = replace(settings, taps=(7, 9), local_contrast=True)
+    taps, patch_taps = (
+        tuple(max(1, round(share * depth)) for share in shares)
+        for shares in (WHOLE_DEPTHS, PATCH_DEPTHS)
+    )
+    if settings.framing.crop == "disc":
+        return replace(settings, taps=taps, green_contrast=True, rings=RINGS, ridge=DISC_RIDGE)
+    settings = replace(settings, taps=taps, local_contrast=True)
     if not settings.committee:
         return settings
-    return replace(settings, patch_taps=(5, 7), top_patches=max(1, round(TOP_SHARE * patches)))
+    return replace(settings, patch_taps=patch_taps, top_patches=max(1, round(TOP_SHARE * patches)))

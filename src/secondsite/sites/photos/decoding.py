@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps, JpegImagePlugin, UnidentifiedImageError
 
 from secondsite.errors import InputError, require_extra
+from secondsite.sites.photos.discs import DARK, DARK_SHARE, MARGIN, disc_box, lit_pixels
 from secondsite.sites.photos.files import is_dicom
 
 MAX_PIXELS, MAX_FILE_BYTES = 80_000_000, 2**29
@@ -19,12 +20,13 @@ SMALLEST_SIDE = 2
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "PPM", "WEBP")
 _TOO_LARGE = f"over the limit of {MAX_PIXELS // 10**6} megapixels or {MAX_FILE_BYTES >> 20} MiB"
 
-Crop = Literal["retina", "centre", "none", "border"]
+Crop = Literal["retina", "centre", "none", "border", "disc"]
+FOUND = ("retina", "disc")  # the crops that look for something in the picture
 Interpolation = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
 Box = tuple[float, float, float, float]  # left, top, right and bottom, as shares of the picture
 
 SURVEY_SIDE = 256  # the retina is looked for in a copy that is about this large
-DARK, DARK_SHARE, LIT_SHARE = 10, 0.1, 0.02  # `Framing.words` explains these thresholds
+LIT_SHARE = 0.02  # of a row or a column that is part of the retina
 CENTRE_SIZE, CENTRE_RESIZE = 224, 256  # RETFound resizes to 256 pixels and keeps the middle 224
 
 
@@ -180,9 +182,9 @@ def _require_decoder(header: Any) -> None:
 class Framing:
     """How a photograph becomes a square of `size` pixels.
 
-    It is cropped to the retina, or resized and cropped to its centre. That resizing brings the
-    shorter side ("centre"), both sides ("none") or the longer side ("border") to `size / crop_pct`,
-    as timm's crop modes center, squash and border do.
+    It is cropped to the retina or the optic disc, or resized and cropped to its centre. That
+    resizing brings the shorter side ("centre"), both sides ("none") or the longer side ("border")
+    to `size / crop_pct`, as timm's crop modes center, squash and border do.
     """
 
     size: int
@@ -196,6 +198,11 @@ class Framing:
     def words(self) -> str:
         """Describe the framing exactly, for someone who must repeat it outside this package."""
         side, square = self._resized_side, f"{self.size} × {self.size}"
+        if self.crop == "disc":
+            return (
+                "Crop the upright RGB picture to a square around the centre of the optic disc, "
+                f"{MARGIN} times as wide as the disc. Resize it to {square} ({self.interpolation})."
+            )
         if self.crop != "retina":
             which = {"centre": "the shorter side of the", "border": "the longer side of the"}
             to = f"{side} × {side}" if self.crop == "none" else side
@@ -252,8 +259,8 @@ class Framing:
 
     def box(self, image: Image.Image) -> Box:
         """Return the part of a picture that the square shows. A padded one reaches beyond it."""
-        if self.crop == "retina":
-            return retina_box(image)
+        if self.crop in FOUND:
+            return retina_box(image) if self.crop == "retina" else disc_box(image)
         width = height = side = self._resized_side
         if self.crop == "centre":
             width, height = (length * side // min(image.size) for length in image.size)
@@ -296,10 +303,7 @@ def retina_box(image: Image.Image) -> Box:
 
     A picture that has no dark border, or in which nothing is lit, is kept whole.
     """
-    red, green, blue = np.asarray(image.reduce(max(1, max(image.size) // SURVEY_SIDE))).T
-    brightest = np.maximum(np.maximum(red, green), blue).T
-    bright = np.bincount(brightest.ravel()).cumsum().searchsorted(0.9 * brightest.size)
-    lit = brightest > max(DARK, DARK_SHARE * bright)
+    lit = lit_pixels(np.asarray(image.reduce(max(1, max(image.size) // SURVEY_SIDE))))
     columns, rows = (np.flatnonzero(lit.mean(axis) > LIT_SHARE) for axis in (0, 1))
     if not (len(rows) and len(columns)):
         return 0, 0, 1, 1

@@ -19,9 +19,11 @@ from secondsite.sites.photos.decoding import (
     quiet_decoders,
     retina_box,
 )
+from secondsite.sites.photos.discs import is_disc_crop
 from secondsite.sites.photos.photos import FINGERPRINT_BYTES, FINGERPRINT_SIDE, Photos
 
 IMAGES_PER_TASK = 16
+DISC_SAMPLE = 40  # photographs that show what kind a site has
 MIN_DETAIL = 0.25  # in grey levels; the signs of fainter detail are noise
 
 QUALITY_SIDE = 224  # pictures are measured at this size
@@ -73,6 +75,14 @@ def fingerprint(image: Image.Image) -> np.ndarray:
     small = np.asarray(green.resize(grid, Image.Resampling.BILINEAR, middle))
     detail = small - gaussian_filter(small, 1.5)
     return np.packbits((detail > 0) & (np.median(np.abs(detail)) >= MIN_DETAIL))
+
+
+def disc_crop_share(photos: Photos) -> float:
+    """Return the share of crops of the optic disc in a sample, which the order does not change."""
+    paths = photos.paths.gather(np.argsort(photos.contents)[:DISC_SAMPLE])
+    with quiet_decoders():
+        crops = [is_disc_crop(Framing(SURVEY_SIDE, "none").open(Path(p))[0]) for p in paths]
+    return sum(crops) / max(1, len(crops))
 
 
 def brightness(pixels: np.ndarray) -> float:

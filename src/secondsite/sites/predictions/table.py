@@ -28,12 +28,12 @@ MOST_UNBANDED = 10  # numbers with more distinct values than this are cut into b
 MISSING_GROUP = "missing"
 
 FLAG_COLUMN = "image_flag"
-DARK, BLURRED, UNFAMILIAR = 1, 2, 3  # why a model should not judge a photograph; 0 is no flag
+DARK, BLURRED, UNUSUAL, UNFAMILIAR = 1, 2, 3, 4  # why not to trust a photograph; 0 is no flag
 REJECTED = "no fundus, or unlike the training photographs"  # the unfamiliar ones, which get no risk
 INPUT_FLAG_COLUMN = "input_flag"
-BLANK, UNKNOWN_LEVEL = 4, 5  # a row has what the model has not learned from
-FLAG_NAMES = (None, "dark", "blurred", "unfamiliar", "blank", "unknown level")
-_DOUBTS = {DARK: "nearly black", BLURRED: "badly blurred"}
+BLANK, UNKNOWN_LEVEL = 5, 6  # a row has what the model has not learned from
+FLAG_NAMES = (None, "dark", "blurred", "unusual", "unfamiliar", "blank", "unknown level")
+_DOUBTS = {DARK: "nearly black", BLURRED: "badly blurred", UNUSUAL: "unlike the training ones"}
 
 
 @dataclass(frozen=True)

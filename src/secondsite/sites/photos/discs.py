@@ -1,0 +1,143 @@
+"""Find the optic disc in a photograph, and tell a crop of the disc from a whole photograph.
+
+The disc is the circle across which the picture brightens inwards most consistently, once the
+vessels are closed over, as in Daugman's operator for the iris. Each gradient counts by its
+direction far more than by its size, or the bright cup and any glare would outscore a faint rim.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+from scipy import fft, ndimage
+
+DARK, DARK_SHARE = 10, 0.1  # a pixel is lit if it is over both; the share is of the bright ones
+MARGIN = 1.25  # a framed disc's square reaches this many radii from its centre
+CROP_RADII = 0.165, 0.44  # in a disc crop; a wider circle is the shading of a whole retina
+LEAST_EVIDENCE, MOST_FROM_VESSELS = 0.6, 0.15
+SMALLEST_CROP = 48  # pixels; enlarged noise can look like a disc
+WARM = 1.1
+BY_CHANCE = 0.25  # how much higher a score the best of the many small circles can have
+
+
+class Search(NamedTuple):
+    """Where a disc may lie in a square. Lengths are shares of its side."""
+
+    grid: int  # the pixels to which that side is reduced
+    radii: tuple[float, float]
+
+
+IN_CROP, IN_WHOLE = Search(64, (0.15, 0.47)), Search(128, (0.05, 0.115))
+
+
+class Disc(NamedTuple):
+    """A circle in a picture's pixels."""
+
+    x: float
+    y: float
+    radius: float
+    score: float  # the mean inward gradient around it, from 0 to 1
+    fills: bool  # whether the picture is a crop of this disc
+
+
+class Look(NamedTuple):
+    """What a picture's outline and colour say of it."""
+
+    disc_crop: bool
+    round_field: bool  # whether it has the dark corners that a fundus camera leaves
+    warm: bool  # whether it is redder than it is blue, as every fundus in colour is
+
+
+def look_of(image: Image.Image) -> Look:
+    red, _, blue = np.asarray(image.resize((1, 1), Image.Resampling.BOX))[0, 0]
+    return Look(is_disc_crop(image), _has_dark_corners(image), bool(red > WARM * blue))
+
+
+def is_disc_crop(image: Image.Image) -> bool:
+    """Return whether a picture shows little but the disc, and not the whole retina.
+
+    It has no dark corners, and a clear circle in its middle that thick vessels cross.
+    """
+    may_be = min(image.size) >= SMALLEST_CROP and not _has_dark_corners(image)
+    return may_be and _best(image, IN_CROP).fills
+
+
+def disc_box(image: Image.Image) -> tuple[float, float, float, float]:
+    """Return the square around the disc of a disc crop or a whole photograph, as shares of the
+    picture. It is shrunk and moved until it lies inside."""
+    disc = _best(image, IN_WHOLE if (whole := _has_dark_corners(image)) else IN_CROP)
+    if not (whole or disc.fills):  # a whole photograph may have been cut to lose its corners
+        small = _best(image, IN_WHOLE)
+        disc = small if small.score > disc.score + BY_CHANCE else disc
+    size = np.array(image.size)
+    half = min(MARGIN * disc.radius, size.min() / 2)
+    centre = np.clip(disc[:2], half, size - half)
+    left, top, right, bottom = np.r_[(centre - half) / size, (centre + half) / size].tolist()
+    return left, top, right, bottom
+
+
+def lit_pixels(pixels: np.ndarray) -> np.ndarray:
+    """Mark what lies inside the camera's dark surround, in an (H, W, 3) uint8 array."""
+    red, green, blue = pixels.T
+    brightest = np.maximum(np.maximum(red, green), blue).T
+    bright = np.bincount(brightest.ravel()).cumsum().searchsorted(0.9 * brightest.size)
+    return brightest > max(DARK, DARK_SHARE * bright)
+
+
+def _has_dark_corners(image: Image.Image) -> bool:
+    """It takes three, since a disc crop from near the retina's edge may have two."""
+    lit = lit_pixels(np.asarray(image.resize((16, 16), Image.Resampling.BOX)))
+    return int(lit[::15, ::15].sum()) < 2
+
+
+def _best(image: Image.Image, search: Search) -> Disc:
+    """Return the best circle in the middle square of a disc crop, or in a whole photograph."""
+    grid, whole = search.grid, search is IN_WHOLE
+    side = max(image.size) if whole else min(image.size)
+    size = [max(1, round(length * grid / side)) for length in image.size]
+    left, top = ((length - grid) // 2 for length in size)
+    small = image.resize((size[0], size[1]), Image.Resampling.BOX)
+    pixels = np.asarray(small.crop((left, top, left + grid, top + grid)))
+    light = np.log(pixels[..., :2] + np.float32(10))
+    closed = ndimage.grey_closing(light, (5, 5, 1))
+    inside = ndimage.binary_erosion(lit_pixels(pixels), iterations=2, border_value=1)
+    vessels = (closed - light)[..., 1] * inside
+
+    rim = closed[..., 0] + closed[..., 1] / 4  # it shows best in red
+    gradient = np.stack([ndimage.gaussian_filter(rim, 1, order) for order in ((1, 0), (0, 1))])
+    length = np.hypot(*gradient)
+    gradient *= inside / (length + (np.median(length[inside]) if inside.any() else 0) + 1e-9)
+    radii, rings = _rings(search)
+    spectrum = fft.rfft2(gradient, (rings.shape[2],) * 2)
+    score = fft.irfft2((rings * spectrum).sum(1))[:, :grid, :grid]
+
+    offset = (np.arange(grid) + 0.5) / grid - 0.5
+    distance = np.hypot(offset[:, None], offset)
+    if whole:  # the disc is bright, and the vessels meet there
+        prior = np.exp(closed).sum(2) * np.sqrt(ndimage.gaussian_filter(vessels, 5))
+    else:
+        prior = np.exp(-((distance / 0.2) ** 2) / 2)
+    best = np.unravel_index((score * prior * radii[:, None, None] ** 0.25).argmax(), score.shape)
+    radius, y, x = (
+        radii[best[0]] / grid,
+        (top + best[1] + 0.5) / grid,
+        (left + best[2] + 0.5) / grid,
+    )
+    evidence = score[best] + min(2 * vessels[distance < 0.25].mean(), MOST_FROM_VESSELS)
+    fills = bool(CROP_RADII[0] < radius < CROP_RADII[1] and evidence > LEAST_EVIDENCE)
+    return Disc(float(x * side), float(y * side), float(radius * side), float(score[best]), fills)
+
+
+@cache
+def _rings(search: Search) -> tuple[np.ndarray, np.ndarray]:
+    """Return the radii in pixels of the grid, and the Fourier transform of each ring of outward
+    unit vectors. A convolution with one averages the inward gradient around a circle."""
+    least, most = search.radii
+    radii = search.grid * np.geomspace(least, most, round(np.log(most / least) / 0.046))
+    side = 2 * fft.next_fast_len(round(search.grid * (1 + most) / 2))
+    offsets = np.stack(np.meshgrid(*[fft.fftfreq(side, 1 / side)] * 2, indexing="ij"))
+    distance = np.hypot(*offsets) + 1e-9
+    rings = np.exp(-(((distance / radii[:, None, None] - 1) / 0.06) ** 2) / 2)
+    rings /= rings.sum((1, 2), keepdims=True)
+    return radii, fft.rfft2((rings[:, None] * offsets / distance).astype(np.float32))
