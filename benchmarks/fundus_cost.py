@@ -1,6 +1,6 @@
-"""What the default image model costs: training's time, and memory.
+"""What the default image model costs, and what bfloat16 changes.
 
-    python benchmarks/fundus_cost.py [training] [memory]
+    python benchmarks/fundus_cost.py speed | memory | precision RAHIM [BACKBONE]
 
 The 10,000 pictures of `memory` are simulated, and the backbone skips its blocks for them, which
 leaves their features as large.
@@ -13,29 +13,73 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import polars as pl
-from common import children_cpu, command, peak_memory, real_data
+from common import command, no_figures, peak_memory, rahim_site, real_data
 from PIL import Image
+from sklearn.metrics import roc_auc_score
+
+import secondsite
 
 scratch = tempfile.TemporaryDirectory()
 folder, idrid = Path(scratch.name), real_data("fundus/idrid")
 
+# The peers only compute: they check no file, flag nothing, and write no risks and no report.
+TIMM = """
+import sys, timm, torch
+from torchvision import datasets, transforms as t
+vit = timm.create_model("vit_small_patch14_dinov2", img_size=336, depth=9).eval()
+images = datasets.ImageFolder(sys.argv[1], t.Compose([t.Resize((336, 336)), t.ToTensor()]),
+                              allow_empty=True)
+with torch.inference_mode():
+    for x, _ in torch.utils.data.DataLoader(images, 4):
+        vit.forward_features(x).mean(1)
+"""
+ONNX_RUNTIME = """
+import sys, pathlib, numpy, onnxruntime
+from PIL import Image
+session = onnxruntime.InferenceSession(sys.argv[2])
+for path in pathlib.Path(sys.argv[1]).glob("images/*"):
+    session.run(None, {"image": numpy.asarray(Image.open(path).resize((336, 336)))[None]})
+"""
 
-def training():
-    """The whole command on a third of IDRiD with an empty cache, beside the anchored head."""
-    pl.read_csv(idrid / "labels.csv")[::3].write_csv(folder / "third.csv")
-    site = folder / "third.toml"
-    site.write_text(f'data = "third.csv"\nimages = {json.dumps(str(idrid))}\n')
-    for name, options in (("default", ()), ("anchored", ("--fisher", 100))):
-        os.environ["SECONDSITE_CACHE"] = str(cache := folder / f"cache-{name}")
-        words = "train", "images", site, "--positive", ">=2", *options, "--out", folder / name
-        start = children_cpu()
-        cost, size = command(*words), sum(file.stat().st_size for file in cache.iterdir())
+
+def speed():
+    """Whole commands on IDRiD, each with an empty cache, beside two programs that run the same
+    nine blocks in float32."""
+
+    def cold(*words):
+        os.environ["SECONDSITE_CACHE"] = cache = tempfile.mkdtemp(dir=folder)
+        return *command(*words), sum(file.stat().st_size for file in Path(cache).iterdir()) / 1e6
+
+    training = "train", "images", idrid, "--positive", ">=2", "--out"
+    costs = {"train images": cold(*training, folder / "run")}
+    costs["predict"] = cold("predict", folder / "run", idrid, "--out", folder / "risks.csv")
+    os.environ["SECONDSITE_FLOAT32"] = "1"
+    costs["train images in float32"] = cold(*training, folder / "float32")
+    del os.environ["SECONDSITE_FLOAT32"]
+    onnx = secondsite.export(folder / "run", folder / "model.onnx").path
+    for name, code in (("timm", TIMM), ("ONNX Runtime", ONNX_RUNTIME)):
+        costs[name] = *peak_memory(sys.executable, "-c", code, idrid, onnx), 0
+    for name, (seconds, memory, cache) in costs.items():
+        ratios = (f"{seconds / costs[key][0]:.2f}× {key}" for key in ("train images", "predict"))
+        print(name, f"{seconds:.0f} s, {memory:.2f} GB, cache {cache:.0f} MB", *ratios, sep=" | ")
+
+
+def precision(rahim, backbone=None):
+    """A model from IDRiD at Rahim: scored in both precisions, and trained in both."""
+    no_figures()
+    away, found = rahim_site(rahim, folder), {}
+    for trained, scored in (("", ""), ("", "1"), ("1", "1")):
+        os.environ["SECONDSITE_FLOAT32"] = trained
+        run = secondsite.train_images(idrid, positive=">=2", backbone=backbone, frozen=True)
+        os.environ["SECONDSITE_FLOAT32"] = scored
+        rows = secondsite.predict(run, {"idrid": idrid, "rahim": away}).predictions
+        risks, there = rows["risk"].to_numpy(), rows.filter(site="rahim")
+        gaps = np.abs(risks - found.setdefault("bfloat16", risks))
         print(
-            name,
-            f"{children_cpu() - start:.0f} s of CPU,",
-            "{:.0f} s, {:.2f} GB".format(*cost),
-            f"and a cache of {size / 1e6:.0f} MB",
+            json.dumps({"trained in float32": bool(trained), "scored in float32": bool(scored)}),
+            f"AUROC {roc_auc_score(there['label'], there['risk']):.4f}",
+            f"largest gap in risk {gaps.max():.4f}, mean {gaps.mean():.4f}, of {len(gaps)}",
+            flush=True,
         )
 
 
@@ -47,8 +91,8 @@ def memory():
         Image.fromarray(rng.integers(30, 256, (16, 16, 3), np.uint8)).save(path)
     os.environ["SECONDSITE_CACHE"] = str(cache := folder / "cache-many")
     code = (
-        "import sys, secondsite; from secondsite.learners.images.network import ImageNetwork;"
-        "ImageNetwork._block = lambda self, index, tokens: tokens;"
+        "import sys, secondsite; from timm.models.vision_transformer import Block;"
+        "Block.forward = lambda self, x, **_: x;"
         "secondsite.train_images(*sys.argv[1:])"
     )
     cost = peak_memory(sys.executable, "-c", code, folder / "many", folder / "many-run")
@@ -56,5 +100,4 @@ def memory():
     print("10,000 images: {:.0f} s, {:.2f} GB".format(*cost), f"and a cache of {size / 1e9:.1f} GB")
 
 
-for part in sys.argv[1:] or ("training", "memory"):
-    globals()[part]()
+globals()[sys.argv[1]](*sys.argv[2:])

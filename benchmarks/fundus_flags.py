@@ -1,6 +1,6 @@
 """How often the default image model flags ordinary photographs, and those that it should not judge.
 
-    python benchmarks/fundus_flags.py RAHIM ODIR OUT
+    python benchmarks/fundus_flags.py RAHIM ODIR RIM_ONE OUT
 
 The pictures that are no fundus are scikit-image's examples, so install that first.
 """
@@ -12,20 +12,21 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-from common import no_figures, odir_site, rahim_site, real_data, scan_once
+from common import no_figures, odir_site, rahim_site, real_data, rim_one_site, scan_once
 from PIL import Image, ImageFilter
 
 import secondsite
 
 no_figures()
 scan_once()
-out, EACH = Path(sys.argv[3]), 15
+out, EACH = Path(sys.argv[4]), 15
 idrid = real_data("fundus/idrid")
 SITES = {
     "idrid": secondsite.describe_site(idrid, positive=">=2"),
     "rahim": rahim_site(sys.argv[1], out),
     "odir": odir_site(sys.argv[2], out, "odir", lambda patient: patient % 5 == 0),
     "acrima": secondsite.describe_site(real_data("fundus/acrima"), positive="glaucoma"),
+    "rim-one": rim_one_site(sys.argv[3]),
 }
 SPOILERS = {
     "a twentieth of the light": lambda image: image.point(lambda value: value // 20),
@@ -55,16 +56,14 @@ for path in Path(find_spec("skimage").origin).parent.glob("data/*.[pj][np]g"):
         (folder / path.name).write_bytes(path.read_bytes())
 SITES["no fundus"] = folder
 
-for home in ("idrid", "rahim"):
+for home in ("idrid", "rahim", "rim-one"):
     if not ((run := out / "flags" / home) / "metrics.json").exists():
         secondsite.train_images({home: SITES[home]}, run, resamples=0)
     for name, site in SITES.items():
-        rows = secondsite.predict(run, site, positive="glaucoma" if name == "acrima" else None)
-        rows = rows.predictions
+        rows = secondsite.predict(run, site).predictions
         groups = {name: rows}
         if name == "odir":
             groups["odir, normal eyes"] = rows.filter(pl.col("id").is_in(normal))
-            rows.write_csv(run / "odir.csv")
         for key, rows in groups.items():
             flags = Counter(rows["image_flag"].drop_nulls())
             print(home, key, f"{flags.total()} of {len(rows)}", dict(flags), sep=" | ", flush=True)

@@ -1,18 +1,19 @@
 """The default image model from one site to the others, beside the anchored head on mean features.
 
-    python benchmarks/fundus_sites.py RAHIM ODIR OUT [PART...]
+    python benchmarks/fundus_sites.py RAHIM ODIR RIM_ONE OUT [PART...]
 
-RAHIM is a clone of its repository, and ODIR holds `images/` and `full_df.csv`. The parts are the
-functions below, and by default all of them run. A finished run in OUT is not repeated.
+RAHIM and RIM_ONE are clones of their repositories, and ODIR holds `images/` and `full_df.csv`. The
+parts are the functions below, and by default all of them run. A finished run is not repeated.
 """
 
+import itertools
 import json
 import sys
 from pathlib import Path
 
 import numpy as np
 import polars as pl
-from common import no_figures, odir_site, rahim_site, real_data, scan_once
+from common import no_figures, odir_site, rahim_site, real_data, rim_one_site, scan_once
 
 import secondsite
 from secondsite.sites.photos.photos import copy_groups_of
@@ -20,12 +21,16 @@ from secondsite.sites.photos.reader import PhotoReader
 
 no_figures()
 scan_once()
-out, SEEDS = Path(sys.argv[3]), range(3)
+out, SEEDS = Path(sys.argv[4]), range(3)
 idrid, lesions = real_data("fundus/idrid"), real_data("fundus/idrid_lesions")
 SITES = {
     "idrid": secondsite.describe_site(idrid, positive=">=2"),
     "rahim": rahim_site(sys.argv[1], out),
     "odir": odir_site(sys.argv[2], out, "odir", lambda patient: patient % 5 == 0),
+}
+DISCS = {
+    "acrima": secondsite.describe_site(real_data("fundus/acrima"), positive="glaucoma"),
+    "rim-one": rim_one_site(sys.argv[3]),
 }
 RECIPES = {"default": {}, "anchored": {"fisher": 100}}
 
@@ -51,7 +56,9 @@ def show(name, folders):
             f"{key} {np.mean(seeds):.3f} (±{np.ptp(seeds) / 2:.3f})"
             for key, seeds in values.items()
         )
-        print(name, site, *means, sep=" | ", flush=True)
+        rows = pl.concat(pl.read_csv(f / "predictions.csv", infer_schema=False) for f in folders)
+        risks = rows.filter(site=site).select(pl.col("^risk.*$")).to_series()
+        print(name, site, *means, f"no risk {risks.is_null().mean():.1%}", sep=" | ", flush=True)
 
 
 def only(*names):
@@ -89,30 +96,41 @@ def masks():
     run("masks/idrid", {"idrid": site}, but("idrid"))
 
 
-def not_local():
-    """Findings that are not local, and the other kinds of outcome, at internal tests."""
+def odir_findings(**names):
+    """ODIR's eyes, with a label for each word in their keywords."""
     eyes = pl.read_csv(Path(sys.argv[2]) / "full_df.csv").filter(pl.col("ID") % 5 == 0)
     words = pl.when(pl.col("filename").str.contains("left"))
     words = words.then("Left-Diagnostic Keywords").otherwise("Right-Diagnostic Keywords")
-    eyes = eyes.select(
-        image="filename",
-        patient="ID",
-        **{
-            k: words.str.contains(k).cast(int)
-            for k in ("cataract", "myopia", "glaucoma", "macular")
-        },
-    )
-    images = Path(sys.argv[2]) / "images"
-    cataract = eyes.select("image", "patient", label="cataract")
-    sites = {
-        "acrima": secondsite.describe_site(real_data("fundus/acrima"), positive="glaucoma"),
-        "cataract": secondsite.describe_site(cataract, images=images),
-        "labels": secondsite.describe_site(eyes, images=images),
-        "grades": idrid,
-    }
-    for name, site in sites.items():
-        for recipe, options in RECIPES.items():
-            run(f"{recipe}/{name}", {name: site}, **options)
+    labels = {name: words.str.contains(word).cast(int) for name, word in names.items()}
+    eyes = eyes.select(image="filename", patient="ID", **labels)
+    return secondsite.describe_site(eyes, images=Path(sys.argv[2]) / "images", positive="1")
+
+
+def glaucoma():
+    """Between two sites of disc crops, and from them to ODIR's whole photographs."""
+    whole = {"odir": odir_findings(label="glaucoma")}
+    for home, away in itertools.permutations(DISCS):
+        run(f"disc/{home}", {home: DISCS[home]}, {away: DISCS[away]} | whole)
+    run("disc/both", DISCS, whole)
+
+
+def glaucoma_uncropped():
+    """The recipe for whole photographs, on the same disc crops."""
+    for home, away in itertools.permutations(DISCS):
+        run(f"retina/{home}", {home: DISCS[home]}, {away: DISCS[away]}, crop="retina")
+
+
+def grades():
+    """IDRiD's five grades, at Rahim."""
+    rahim = out / "rahim-grades.toml"
+    rahim.write_text(SITES["rahim"].read_text().replace('positive = ">=2"\n', ""))
+    run("grades/idrid", {"idrid": idrid}, {"rahim": rahim})
+
+
+def base():
+    """The same recipe on a larger ViT."""
+    for home, away in itertools.permutations(("idrid", "rahim")):
+        run(f"base/{home}", only(home), only(away), backbone="facebook/dinov2-base", frozen=True)
 
 
 def maps():
@@ -127,16 +145,6 @@ def maps():
             print(name, *(f"{row[0]} {row[1].text}" for row in found.table.rows), sep=" | ")
 
 
-def larger():
-    run("448/idrid", only("idrid"), only("rahim"), size=448)
-
-
-for part in sys.argv[4:] or (
-    "one_site",
-    "two_sites",
-    "masks",
-    "not_local",
-    "maps",
-    "larger",
-):
-    globals()[part]()
+PARTS = one_site, two_sites, masks, glaucoma, glaucoma_uncropped, grades, base, maps
+for part in [globals()[name] for name in sys.argv[5:]] or PARTS:
+    part()
