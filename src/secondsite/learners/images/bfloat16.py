@@ -1,8 +1,11 @@
 """Run a frozen ViT's matrix products in bfloat16, on a processor that has instructions for it.
 
-Autocast would move risks by more than 0.01, for two reasons that are avoided here. Rounded weights
-shift every picture alike, so a new model's are rounded once, for every machine. And attention's
-keys are large numbers with small differences, so their mean is kept apart in float32.
+Autocast would move risks by more than 0.01. Most rounding errors average out over the patches, so
+only those that shift all patches alike are avoided here:
+
+- A new model's weights are rounded once, for every machine.
+- The mean of the tokens stays in float32.
+- So do the class token and any registers, to which every patch attends.
 """
 
 import copy
@@ -40,47 +43,59 @@ def suits_bfloat16(network: ImageNetwork) -> bool:
 def in_bfloat16(network: ImageNetwork) -> ImageNetwork:
     """Return a copy for inference. The sums that pass from block to block stay in float32."""
     network = copy.deepcopy(network)
+    first = max(1, network.backbone.num_prefix_tokens)
     for block in network.backbone.blocks:
-        block.attn, block.mlp = _Attention(block.attn), _Mlp(block.mlp)
+        block.attn, block.mlp = _Attention(block.attn, first), _Mlp(block.mlp, first)
     return network
 
 
 class _Mlp(nn.Module):
-    def __init__(self, mlp: nn.Module) -> None:
+    """Each of these layers takes (B, N, C) tokens, and keeps the `first` of them in float32."""
+
+    def __init__(self, mlp: nn.Module, first: int) -> None:
         super().__init__()
-        self.mlp = mlp.bfloat16()
+        self.exact, self.rounded, self.first = mlp, copy.deepcopy(mlp).bfloat16(), first
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.mlp(x.bfloat16())
+        y = self.rounded(x.bfloat16()).float()
+        y[:, : self.first] = self.exact(x[:, : self.first])
+        return y
 
 
-class _Centred(nn.Module):
-    """A linear layer that rounds only how each of (B, N, C) tokens differs from their mean."""
+class _Linear(nn.Module):
+    """Rounds only how each token differs from their mean."""
 
-    def __init__(self, layer: nn.Linear) -> None:
+    def __init__(self, layer: nn.Linear, first: int) -> None:
         super().__init__()
-        self.layer, self.weight = layer, layer.weight.detach().bfloat16()
+        self.exact, self.weight, self.first = layer, layer.weight.detach().bfloat16(), first
 
     def forward(self, x: Tensor) -> Tensor:
         mean = x.mean(1, keepdim=True)
-        differences = nn.functional.linear((x - mean).bfloat16(), self.weight)
-        return differences.float().add_(self.layer(mean))
+        exact = self.exact(torch.cat([x[:, : self.first], mean], 1))
+        y = nn.functional.linear((x - mean).bfloat16(), self.weight).float().add_(exact[:, -1:])
+        y[:, : self.first] = exact[:, :-1]
+        return y
 
 
 class _Attention(nn.Module):
     """One head at a time, whose scores then fit the processor's cache. That takes half the time of
     torch's fused attention."""
 
-    def __init__(self, attention: Any) -> None:
+    def __init__(self, attention: Any, first: int) -> None:
         super().__init__()
-        self.layer = attention
-        self.qkv, self.proj = _Centred(attention.qkv), _Centred(attention.proj)
+        self.layer, self.first = attention, first
+        self.qkv, self.proj = _Linear(attention.qkv, first), _Linear(attention.proj, first)
 
     def forward(self, x: Tensor, **_: object) -> Tensor:
-        layer = self.layer
+        layer, first = self.layer, self.first
         q, k, v = self.qkv(x).unflatten(-1, (3, layer.num_heads, -1)).permute(2, 3, 0, 1, 4)
         q, k = layer.q_norm(q) * layer.scale, layer.k_norm(k)
-        k = k - k.mean(2, keepdim=True)  # which the softmax does not notice
+        k = k - k[:, :, :1]  # the softmax does not notice, and the class token's score is exactly 0
         heads = zip(q.bfloat16(), k.bfloat16(), v.bfloat16(), strict=True)
-        attended = torch.cat([(q @ k.mT).softmax(-1) @ v for q, k, v in heads], -1)
-        return self.proj(layer.norm(attended.float()))
+        y = torch.cat([_attended(*head) for head in heads], -1).float()
+        y[:, :first] = _attended(q[:, :, :first], k, v).permute(1, 2, 0, 3).flatten(2)
+        return self.proj(layer.norm(y))
+
+
+def _attended(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return (q @ k.mT).softmax(-1) @ v
