@@ -79,7 +79,7 @@ def pruned(backbone, pair, seed, method):
         options = RULES.get(method, {"method": method})
         options = options | ({"epochs": given.pruning_epochs} if method in ON_BACKBONE else {})
         # The paper has no refit, and one on a tiny tune part can push many risks to exactly 1.
-        options["refit"] = backbone == "default"
+        options["refit"] = backbone == "default" or method == "no-loss"
         run = secondsite.prune(folder, site, external=external, resamples=0, **options)
         after.with_suffix(".json").write_text(json.dumps(run.metrics))
         run.predictions.write_parquet(after)

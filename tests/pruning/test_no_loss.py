@@ -63,6 +63,15 @@ def test_the_movement_is_the_unexplained_variance_over_that_within_the_labels():
     assert found[0] == pytest.approx(residuals[0].var() / residuals[1].var())
 
 
+@pytest.mark.parametrize("cases", [0, 3])
+def test_an_outcome_that_the_tune_part_hardly_has_must_not_move(cases):
+    y, z, rng = patients(100)
+    labels, before = np.c_[y, np.arange(100) < cases], np.c_[z, rng.normal(size=100)]
+    pruned = [before / 2, np.c_[z, rng.normal(size=100)]]
+    gains = no_loss.shown_gains(labels, np.arange(100), before, pruned, np.full(2, 0.5), 11)
+    assert gains.tolist() == [0, -np.inf]
+
+
 def test_patients_count_and_not_their_rows():
     y, z, _ = patients(200)
     assert shown(y, z, [z], patient=np.arange(200) % 20) is None
@@ -78,5 +87,5 @@ def test_candidates_are_nested_and_leave_out_what_was_dropped_before():
 
 
 def test_every_output_keeps_its_share_of_the_features():
-    masks = no_loss.candidates(np.arange(6), np.ones(6, bool), np.eye(2)[:, [0, 0, 0, 0, 1, 1]])
+    masks = no_loss.candidates(np.arange(6), np.ones(6, bool), -np.eye(2)[:, [0, 0, 0, 0, 1, 1]])
     assert np.flatnonzero(masks[2]).tolist() == [0, 1, 4]

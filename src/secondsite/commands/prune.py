@@ -66,7 +66,8 @@ def prune(
             "backbone-l1", "tram" or "ltmp" on an image model's backbone.
         rule: "no-loss" drops features only if the tune patients show no loss, and "paper" takes the
             setting with the best tune score. The default is "paper" for a model of the paper's
-            preset, or with another method, a group size, a least share or correlated groups.
+            preset, or with another method, a group size, a least share, correlated groups or no
+            refit.
         group_size: The number of features that the paper's rule treats as one group. By default it
             is chosen on tune data.
         min_keep: The least share of the features that the paper's rule keeps. By default it is
@@ -101,11 +102,12 @@ def prune(
     require_range("min_keep", min_keep, 0, 1)
     if rule is not None:
         require_choice("rule", rule, ("no-loss", "paper"))
-    named = (method, group_size, min_keep, grouping) != ("greedy", None, None, "contiguous")
+    usual_settings = "greedy", None, None, "contiguous", True
+    named = (method, group_size, min_keep, grouping, refit) != usual_settings
     if named and rule == "no-loss":
         raise InputError(
-            "`rule='no-loss'` chooses the features by itself. Leave out `method`, `group_size`, "
-            "`min_keep` and `grouping`, or leave out `rule`."
+            "`rule='no-loss'` chooses the features by itself, and refits. Leave out `method`, "
+            "`group_size`, `min_keep`, `grouping` and `refit`, or leave out `rule`."
         )
     folder = run_folder.free_folder(out, force)
     if not sources(sites) and is_ours(model):

@@ -237,7 +237,6 @@ def _without_loss(
     ranked: np.ndarray,
     tune: PooledRows,
     worst_site: bool,
-    refit: bool,
     limit: int,
 ) -> HeadVariant | str:
     """Return the variant that the rule "no-loss" chooses, or why it chooses none.
@@ -245,14 +244,14 @@ def _without_loss(
     That is the candidate with the largest gain that the tune patients show, or else the smallest
     for which they show no loss. With `worst_site`, each site's patients must show it.
     """
-    if not (masks := no_loss.candidates(ranked, whole.mask, whole.head.weight)):
+    weight = whole.head.weight - (whole.head.weight.mean(0) if tune.task == "classes" else 0)
+    if not (masks := no_loss.candidates(ranked, whole.mask, weight)):
         return NOT_SHOWN
     unpruned = masked_logits(whole.head, tune.features, whole.mask)
 
     def log_odds(logits: np.ndarray) -> np.ndarray:
         card = replace(whole.card)
-        if refit:  # the classes' intercepts and slope decide how the rows rank
-            calibrate_like(card, logits, unpruned)
+        calibrate_like(card, logits, unpruned)  # with classes, that decides how the rows rank
         z = calibrated(logits, card.calibration)
         if tune.task != "classes":
             return z
@@ -309,7 +308,7 @@ def prune_head(
         head = pruner.head_ if isinstance(pruner.head_, LinearHead) else model.head
         variants[name] = HeadVariant(head, pruner.support_ & model.mask, model.card)
     if rule == "no-loss":
-        chosen = _without_loss(whole, greedy.ranked_, tune, worst_site, refit, limit)
+        chosen = _without_loss(whole, greedy.ranked_, tune, worst_site, limit)
         variants["paper"] = variants["greedy"]
         if isinstance(chosen, str):
             variants["greedy"], unchanged = whole, chosen

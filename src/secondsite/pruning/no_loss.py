@@ -34,7 +34,7 @@ def candidates(ranked: np.ndarray, mask: np.ndarray, weight: np.ndarray) -> list
     the output that weighs it most, and every output keeps the same share of its own.
     """
     ranked = ranked[mask[ranked]]
-    served, place = weight[:, ranked].argmax(0), np.empty(len(ranked))
+    served, place = np.abs(weight[:, ranked]).argmax(0), np.empty(len(ranked))
     for own in (served == output for output in np.unique(served)):
         place[own] = (np.arange(own.sum()) + 0.5) / own.sum()
     ranked = ranked[np.argsort(place, kind="stable")]
@@ -56,7 +56,8 @@ def shown_gains(
     they do not. The result is None if the patients are too few to show anything.
 
     Args:
-        labels: The (N, K) labels. Scores and movements are averaged over the K outcomes.
+        labels: The (N, K) labels. Scores and movements are averaged over the outcomes that enough
+            patients have and lack. Nothing shows a loss for any other, so each may barely move.
         patient: A number for each row's patient.
         unpruned: The (N, K) log odds of the unpruned model.
         pruned: The log odds of each candidate.
@@ -65,13 +66,13 @@ def shown_gains(
     """
     patient = np.unique(patient, return_inverse=True)[1]
     rarer = np.array([min(len(np.unique(patient[y == v])) for v in (0, 1)) for y in labels.T])
-    if rarer.max() < max(FEWEST_PATIENTS, min_cell_count):
+    if not (enough := rarer >= max(FEWEST_PATIENTS, min_cell_count)).any():
         return None
 
     def measured(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return M and the movement, on the data and then in each resample."""
         each = []
-        for k in np.flatnonzero(rarer):
+        for k in np.flatnonzero(enough):
             y, z = labels[:, k], logits[:, k]
             both = discrimination_statistic(y, z, patient), _movement(y, unpruned[:, k], z, patient)
             draws = resample(both, patient.max() + 1, RESAMPLES)
@@ -82,9 +83,15 @@ def shown_gains(
     scores, movement = np.array([measured(logits) for logits in pruned]).transpose(1, 0, 2)
     change = (scores - measured(unpruned)[0]).round(DECIMALS)
     movement = movement.clip(10.0**-DECIMALS)
-    lower = _lower_bounds(change, LEAST_ERROR * np.sqrt(movement[:, 0] / rarer.sum()))
+    lower = _lower_bounds(change, LEAST_ERROR * np.sqrt(movement[:, 0] / rarer[enough].sum()))
     moved = np.exp(-_lower_bounds(-np.log(movement), 10.0**-DECIMALS))
     bounded = (lower >= -MARGIN * dropped) | (moved <= MOST_MOVEMENT * dropped)
+    everyone = np.ones((patient.max() + 1, 1))
+    for k in np.flatnonzero(~enough):
+        each = (_movement(labels[:, k], unpruned[:, k], z[:, k], patient) for z in pruned)
+        bounded &= (
+            np.ravel([one.compute(everyone)["movement"] for one in each]) <= MOST_MOVEMENT * dropped
+        )
     return np.where(bounded & (change[:, 0] >= -TOLERANCE), lower.clip(0), -np.inf)
 
 
@@ -101,7 +108,7 @@ def _movement(
         y, x, z, xx, xz, zz, yz = totals / rows
         variance = zz - z * z
         explained = (xz - x * z).clip(0) ** 2 / (xx - x * x).clip(np.finfo(float).tiny)
-        between = (yz - y * z) ** 2 / (y - y * y)
+        between = (yz - y * z) ** 2 / (y - y * y).clip(10.0**-DECIMALS)
         return {"movement": (variance - explained) / (variance - between)}
 
     return Statistic(compute)

@@ -26,7 +26,7 @@ from secondsite.report.words import with_interval
 from secondsite.report.writer import write_folder
 from secondsite.sites.photos.decoding import quiet_decoders
 from secondsite.sites.photos.description import description_of
-from secondsite.sites.photos.discs import DARK
+from secondsite.sites.photos.landmarks import UNLIT
 from secondsite.sites.photos.lesions import find_masks, lesion_share
 from secondsite.sites.photos.photos import Photos
 from secondsite.sites.predictions.table import all_rejected
@@ -210,7 +210,7 @@ def _mapped(
             maps = maps_of(stages, pixels, output[index])
             lesions = lesion_share(masks.get(paths[index], ()), photo, framing, box)
             if lesions.any():
-                retina = pixels.max(2) > DARK
+                retina = pixels.max(2) > UNLIT
                 plain = {"centre_blob": centre_blob(framing.size) * retina, "even": retina}
                 found = {key: share_on(lesions, one) for key, one in (maps.heat | plain).items()}
                 rows.append({"patient": photos.patients[index], "id": photos.ids[index], **found})

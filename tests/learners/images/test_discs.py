@@ -16,9 +16,13 @@ from secondsite.datasets.drawn_fundi import CAMERAS, draw_fundus
 from secondsite.learners.images.network import ring_weights
 from secondsite.learners.registry import load
 from secondsite.sites.photos.decoding import Framing
-from secondsite.sites.photos.discs import disc_box, is_disc_crop
+from secondsite.sites.photos.landmarks import disc_box, look_of
 
 pytestmark = pytest.mark.usefixtures("tiny_default", "undrawn")
+
+
+def is_disc_crop(image):
+    return look_of(image).disc_crop
 
 
 def found_circle(image):
@@ -34,18 +38,25 @@ def test_the_rim_is_found_whatever_the_cup_the_scale_and_the_margins(seed):
     image = disc_crop(rng, radius, rng.uniform(0.2, 0.7), centre=centre, side=200)
     assert is_disc_crop(image)
     np.testing.assert_allclose(found_circle(image), np.r_[centre, radius] * 200, atol=6)
-    wide = Image.fromarray(np.pad(image, [(0, 0), (30, 30), (0, 0)], "edge"))
-    np.testing.assert_allclose(found_circle(wide), found_circle(image) + np.r_[30, 0, 0], atol=4)
+    for margin in ({"mode": "edge"}, {"constant_values": 0}, {"constant_values": 255}):
+        wide = Image.fromarray(np.pad(image, [(0, 0), (30, 30), (0, 0)], **margin))
+        assert is_disc_crop(wide)
+        np.testing.assert_allclose(
+            found_circle(wide), found_circle(image) + np.r_[30, 0, 0], atol=4
+        )
 
 
-@pytest.mark.parametrize("surround", [True, False])
+@pytest.mark.parametrize("surround", [0, 40, 255, None])
 def test_the_disc_is_found_in_a_whole_photograph(surround):
     image = disc_crop(np.random.default_rng(0), 0.08, centre=(0.72, 0.45), side=400)
-    if surround:
-        inside = np.hypot(*(np.indices((400, 400)) - 200)) < 198
-        image = Image.fromarray(np.asarray(image) * inside[..., None]).crop((-60, 20, 460, 380))
+    if surround is not None:
+        inside = np.hypot(*(np.indices((400, 400)) - 200))[..., None] < 198
+        pixels = np.where(inside, image, np.uint8(surround))[20:380]
+        image = Image.fromarray(
+            np.pad(pixels, [(0, 0), (60, 60), (0, 0)], constant_values=surround)
+        )
     assert not is_disc_crop(image)
-    expected = np.array([288, 180, 32]) + surround * np.array([60, -20, 0])
+    expected = np.array([288, 180, 32]) + (surround is not None) * np.array([60, -20, 0])
     np.testing.assert_allclose(found_circle(image), expected, atol=5)
 
 
@@ -90,6 +101,12 @@ def test_a_site_of_disc_crops_gets_a_model_that_travels(discs):
     asked = secondsite.train_images(home, size=64, crop="retina", resamples=0)
     assert load(asked, "cpu").network.settings.framing.crop == "retina"
     assert not load(asked, "cpu").whole_photographs
+
+
+def test_the_order_of_the_sites_does_not_choose_the_crop(discs, clinics):
+    for sites in ([discs[0], clinics[0]], [clinics[0], discs[0]]):
+        with pytest.raises(secondsite.InputError, match=r"home has crops .* north has whole"):
+            secondsite.train_images(sites, size=64)
 
 
 def test_it_reads_the_standardised_detail_of_the_green_channel(discs):

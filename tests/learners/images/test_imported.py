@@ -67,6 +67,7 @@ def test_a_name_gives_its_crop_unless_the_user_or_the_training_script_did(tmp_pa
     torch.save(model.state_dict(), path)
     named = {"backbone": "test_resnet", "weights": path}
     assert_same_input(imported(**named), timms(model), pictures)
+    assert_same_input(imported(**named, crop="centre"), timms(model), pictures)
     ours = imported(**named, crop_pct=0.7, size=40)
     assert_same_input(ours, timms(model, crop_pct=0.7, img_size=40), pictures)
     assert imported(**named, epochs=1).framing == Framing(160, "retina")

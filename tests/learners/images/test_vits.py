@@ -62,6 +62,14 @@ def test_another_frozen_vit_gets_detectors_and_opens_again(clinics, tmp_path, na
     assert named == (again.backbone == "test_vit")
 
 
+def test_a_vit_of_any_size_has_the_grid_of_the_size_that_is_asked_for():
+    module = timm.create_model("vit_small_patch16_dinov3", embed_dim=48, num_heads=2, depth=2)
+    for crop, chosen in (("retina", 1), ("disc", 0)):
+        options = ImageOptions(backbone=module, frozen=True, size=64, crop=crop)
+        network = headless_network(options).network
+        assert (network.patches_across, network.settings.top_patches) == (4, chosen)
+
+
 def test_the_size_follows_the_patches_and_the_papers_preset_keeps_its_own_features():
     options = {"backbone": "test_vit", "weights": "random", "frozen": True}
     ours, disc, papers = (

@@ -40,9 +40,12 @@ def suits_bfloat16(network: ImageNetwork) -> bool:
     return unchanged and all(w.equal(w.bfloat16().float()) for w in _linear_weights(vit))
 
 
-def in_bfloat16(network: ImageNetwork) -> ImageNetwork:
-    """Return a copy for inference. The sums that pass from block to block stay in float32."""
-    network = copy.deepcopy(network)
+def for_inference(network: ImageNetwork) -> ImageNetwork:
+    """Return a copy in bfloat16 that shares its weights, or itself if that does not suit it. The
+    sums that pass from block to block stay in float32."""
+    if not suits_bfloat16(network):
+        return network
+    network = copy.deepcopy(network, {id(weight): weight for weight in network.parameters()})
     first = max(1, network.backbone.num_prefix_tokens)
     for block in network.backbone.blocks:
         block.attn, block.mlp = _Attention(block.attn, first), _Mlp(block.mlp, first)

@@ -107,7 +107,7 @@ def headless_network(options: ImageOptions, *, disc_crops: bool = False) -> Head
             "In Python, open it with secondsite.load(path, backbone=module)."
         )
     if patch:
-        depth, patches = len(backbone.blocks), backbone.patch_embed.num_patches
+        depth, patches = len(backbone.blocks), (size // patch) ** 2
         settings = presets.with_cross_camera_defaults(settings, depth, patches)
         architecture = replace(architecture, blocks=max(settings.taps))
         keep_blocks(backbone, architecture.blocks)
@@ -163,7 +163,7 @@ def _framing(
 ) -> Framing:
     """Return the framing that the options ask for. What they leave open is as published."""
     framing = replace(published, size=size) if published else Framing(size)
-    if options.crop or (options.crop_pct and not published):
+    if options.crop not in (None, framing.crop) or (options.crop_pct and not published):
         framing = replace(framing, crop=cast(Crop, options.crop or "centre"), crop_pct=None)
     crop_pct = options.crop_pct or framing.crop_pct
     if framing.crop == "border" or not (options.trains or framing.crop in FOUND):

@@ -21,13 +21,13 @@ from torch import Tensor, nn
 
 from secondsite.errors import InputError
 from secondsite.learners.images.backbones import probe
-from secondsite.learners.images.bfloat16 import in_bfloat16, suits_bfloat16
+from secondsite.learners.images.bfloat16 import for_inference, suits_bfloat16
 from secondsite.learners.images.feature_cache import FeatureCache
 from secondsite.learners.images.network import ImageNetwork, Patches
 from secondsite.parallel import MAX_THREADS, ahead
 from secondsite.progress import progress
 from secondsite.sites.photos.decoding import quiet_decoders
-from secondsite.sites.photos.discs import Look, look_of
+from secondsite.sites.photos.landmarks import Look, look_of
 from secondsite.sites.photos.photos import Photos
 from secondsite.sites.photos.scanning import brightness, sharpness
 from secondsite.sites.predictions.table import BLURRED, DARK, UNFAMILIAR, UNUSUAL
@@ -147,7 +147,9 @@ class DescribedPhotos:
     def _computed(self, indices: list[int]) -> Generator[Entry, None, None]:
         """Run the backbone. Each thread decodes and runs whole batches, which is quicker than
         splitting each layer."""
-        network = in_bfloat16(self.network) if suits_bfloat16(self.network) else self.network
+        if not indices:
+            return
+        network = for_inference(self.network)
         settings, device = network.settings, device_of(network)
         size = GPU_BATCH if device.type != "cpu" else 1 if settings.taps else CPU_BATCH
         size = 1 if settings.tokens == "ltmp" else size
@@ -280,4 +282,7 @@ def flag_of(photo: Described, sites: TrainingSites, *, whole_photographs: bool, 
     )
     if far and not (look.warm and (look.disc_crop or (look.round_field and not disc))):
         return UNFAMILIAR
-    return BLURRED if sharpness < (SOFTEST_DISC if disc else SOFTEST) else UNUSUAL if far else 0
+    if sharpness < (SOFTEST_DISC if disc else SOFTEST):
+        return BLURRED
+    unsure = disc and not (look.disc_crop or look.round_field)  # of where the disc is
+    return UNUSUAL if far or unsure else 0

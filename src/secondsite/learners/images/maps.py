@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from secondsite.errors import InputError
 from secondsite.learners.calibration import folded
-from secondsite.learners.images.bfloat16 import in_bfloat16, suits_bfloat16
+from secondsite.learners.images.bfloat16 import for_inference
 from secondsite.learners.images.model import ImageModel
 from secondsite.learners.images.network import ImageNetwork, Patches
 from secondsite.notices import notice
@@ -49,9 +49,9 @@ def patch_scores(
     """
     if reducer := network.eval().reducer:
         reducer.compact = False
-    device, grid = device_of(network), network.backbone.patch_embed.grid_size
-    run = in_bfloat16(network) if suits_bfloat16(network) else network  # as for its risks
-    found, tokens = run.patches(*network.intake(torch.tensor(pixels[None], device=device)))
+    device, grid = device_of(network), (network.patches_across,) * 2
+    x, lit = network.intake(torch.tensor(pixels[None], device=device))
+    found, tokens = for_inference(network).patches(x, lit)
     patches = Patches(found.values.half().float(), found.lit, found.whole)  # as the cache has them
     values, deep, regions = (
         tensor[0].cpu().double().numpy()

@@ -68,7 +68,7 @@ from secondsite.storage.model_file import ModelFile
 from secondsite.training import Anchor, Journey, Recipe, Visit
 
 _RECIPE_OPTIONS = ("epochs", "fisher", "cmp", "cmp_form", "learning_rate")
-FEW_CROPS = 0.15  # a site with a smaller share of disc crops has whole photographs
+FEW_CROPS, MOST_CROPS = 0.15, 0.5  # shares of disc crops, which tell the kind of a site's pictures
 _PROBE = "probe"  # the tensor by which a file knows the user's module again
 
 
@@ -90,6 +90,7 @@ class ImageModel(Averageable, Prunable, Exportable):
     training_sites: TrainingSites = field(default_factory=TrainingSites)
     module: torch.nn.Module | None = None  # the backbone as the user gave it, if it was a module
     whole_photographs: bool = False  # whether it is known to have learned from those alone
+    _crop_was_chosen: bool = False  # by the first site's photographs, and not by the user
     _memory: Memory | None = None
     _flags: dict[bytes, int] = field(default_factory=dict)  # those found so far, by an image's hash
 
@@ -323,12 +324,15 @@ class ImageModel(Averageable, Prunable, Exportable):
     ) -> Self:
         """A checkpoint that keeps its own head is not trained, so it gets its threshold here."""
         crops = disc_crop_share(first.train)
-        network, head = new_network(card, options, disc_crops=crops > 0.5)
+        network, head = new_network(card, options, disc_crops=crops > MOST_CROPS)
         module = copy.deepcopy(options.modules.get("backbone"))
         model = cls(network.to(device).eval(), card, module=module)
         model.whole_photographs = crops < FEW_CROPS and network.settings.framing.crop != "disc"
+        model._crop_was_chosen = bool(network.settings.taps) and not (
+            options.crop or options.crop_pct
+        )
         model._note_unused(options)
-        if network.settings.framing.crop == "disc" and not options.crop:
+        if network.settings.framing.crop == "disc" and model._crop_was_chosen:
             notice(
                 f"The photographs of {first.name} are crops of the optic disc, so the model finds "
                 "the disc in every picture and reads that alone. `crop='retina'` would read it all."
@@ -390,7 +394,18 @@ class ImageModel(Averageable, Prunable, Exportable):
         return super().tune_rows(site)
 
     def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
-        """Every fragment that is large enough to learn from must have different labels."""
+        """Every fragment that is large enough to learn from must have different labels, and the
+        order of the fragments must not decide the crop."""
+        if self._crop_was_chosen and len(training) > 1:
+            kinds = {
+                disc_crop_share(f.train) > MOST_CROPS: f.name for f in training if len(f.train)
+            }
+            if len(kinds) > 1:
+                raise InputError(
+                    f"{kinds[True]} has crops of the optic disc, and {kinds[False]} has whole "
+                    "photographs. Give `crop='disc'` to read the disc in both, as glaucoma needs, "
+                    "or `crop='retina'` to read each picture as it is."
+                )
         for fragment in training:
             labels = fragment.train.labels
             differ = ((labels == 1).any(0) & (labels == 0).any(0)).any()

@@ -166,10 +166,14 @@ class ImageNetwork(nn.Module):
         self.intake = Preprocessing(settings)
         self.backbone = backbone
         if settings.rings:
-            weights = ring_weights(backbone.patch_embed.grid_size[0], settings.rings)
+            weights = ring_weights(self.patches_across, settings.rings)
             self.register_buffer("rings", weights, persistent=False)
         self.reducer: Reducer | None = None
         self.add_reducer()
+
+    @property
+    def patches_across(self) -> int:
+        return self.settings.framing.size // self.backbone.patch_embed.patch_size[0]
 
     def add_reducer(self) -> None:
         """Add the token-pruning module that the settings name, if they name one."""

@@ -19,7 +19,6 @@ PAPER_BACKBONE = "efficientnetv2_rw_m"
 SIZES = {None: 336, "disc": 168}  # the side of a frozen ViT's pictures, by their crop
 WHOLE_DEPTHS, PATCH_DEPTHS = (7 / 12, 9 / 12), (5 / 12, 7 / 12)  # of the blocks that are read
 RINGS = 0.25, 0.45  # about the cup and the rim of a disc, whose radius is 0.4 of the side
-DISC_RIDGE = 0.05
 TOP_SHARE = 16 / 576  # of a picture's patches, which each detector chooses
 
 
@@ -118,14 +117,15 @@ def with_frozen(settings: ImageSettings, frozen: bool | None, backbone: nn.Modul
         committee=frozen and settings.reads_patches,
         recipe=replace(recipe, seed=old.seed),
         batch_size=usual.batch_size,
-        ridge=DISC_RIDGE if frozen and settings.rings else usual.ridge,
+        ridge=usual.ridge,
     )
 
 
 def preset_for(preset: str, framing: Framing, frozen: bool, attention: bool) -> ImageSettings:
     """Return a preset's settings. `attention` is true for a transformer or a hybrid."""
     if frozen:
-        return ImageSettings(preset, _FROZEN, framing, frozen=True, batch_size=128, ridge=0.005)
+        ridge = 0.05 if framing.crop == "disc" else 0.005  # a site's discs are too easy to separate
+        return ImageSettings(preset, _FROZEN, framing, frozen=True, batch_size=128, ridge=ridge)
     rate, decay = (1e-5, 0.01) if attention else (1e-4, 0.0)  # AdamW with no decay is Adam
     recipe = replace(_TUNED, learning_rate=rate, weight_decay=decay)
     if preset == "paper":
@@ -147,7 +147,7 @@ def with_cross_camera_defaults(settings: ImageSettings, depth: int, patches: int
         for shares in (WHOLE_DEPTHS, PATCH_DEPTHS)
     )
     if settings.framing.crop == "disc":
-        return replace(settings, taps=taps, green_contrast=True, rings=RINGS, ridge=DISC_RIDGE)
+        return replace(settings, taps=taps, green_contrast=True, rings=RINGS)
     settings = replace(settings, taps=taps, local_contrast=True)
     if not settings.committee:
         return settings

@@ -11,8 +11,16 @@ import numpy as np
 from PIL import Image, ImageOps, JpegImagePlugin, UnidentifiedImageError
 
 from secondsite.errors import InputError, require_extra
-from secondsite.sites.photos.discs import DARK, DARK_SHARE, MARGIN, disc_box, lit_pixels
 from secondsite.sites.photos.files import is_dicom
+from secondsite.sites.photos.landmarks import (
+    LIT_SHARE,
+    MARGIN,
+    UNLIT,
+    UNLIT_SHARE,
+    Box,
+    disc_box,
+    retina_box,
+)
 
 MAX_PIXELS, MAX_FILE_BYTES = 80_000_000, 2**29
 SMALLEST_SIDE = 2
@@ -23,10 +31,7 @@ _TOO_LARGE = f"over the limit of {MAX_PIXELS // 10**6} megapixels or {MAX_FILE_B
 Crop = Literal["retina", "centre", "none", "border", "disc"]
 FOUND = ("retina", "disc")  # the crops that look for something in the picture
 Interpolation = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
-Box = tuple[float, float, float, float]  # left, top, right and bottom, as shares of the picture
 
-SURVEY_SIDE = 256  # the retina is looked for in a copy that is about this large
-LIT_SHARE = 0.02  # of a row or a column that is part of the retina
 CENTRE_SIZE, CENTRE_RESIZE = 224, 256  # RETFound resizes to 256 pixels and keeps the middle 224
 
 
@@ -216,8 +221,8 @@ class Framing:
                 steps.append(f"and crop to the {square} pixels in its centre")
             return f"{', '.join(steps)}."
         return (
-            f"In the upright RGB picture, a pixel is lit if its brightest channel is over {DARK} "
-            f"and over {DARK_SHARE} of the 90th percentile of those values. Crop to the span of "
+            f"In the upright RGB picture, a pixel is lit if its brightest channel is over {UNLIT} "
+            f"and over {UNLIT_SHARE} of the 90th percentile of those values. Crop to the span of "
             f"the rows and columns in which over {LIT_SHARE:.0%} of the pixels are lit. Resize "
             f"the longer side to {self.size} ({self.interpolation}), and centre it on a black "
             "square."
@@ -296,16 +301,3 @@ class Framing:
         corner = (self.size - width) // 2, (self.size - height) // 2
         framed.paste(image.resize((width, height), resample, (left, top, right, bottom)), corner)
         return framed
-
-
-def retina_box(image: Image.Image) -> Box:
-    """Return the box around the lit part of a picture.
-
-    A picture that has no dark border, or in which nothing is lit, is kept whole.
-    """
-    lit = lit_pixels(np.asarray(image.reduce(max(1, max(image.size) // SURVEY_SIDE))))
-    columns, rows = (np.flatnonzero(lit.mean(axis) > LIT_SHARE) for axis in (0, 1))
-    if not (len(rows) and len(columns)):
-        return 0, 0, 1, 1
-    height, width = lit.shape
-    return columns[0] / width, rows[0] / height, (columns[-1] + 1) / width, (rows[-1] + 1) / height

@@ -11,9 +11,10 @@ from PIL import Image
 
 from secondsite.errors import InputError, listed
 from secondsite.notices import keep_notices, notice
-from secondsite.sites.photos.decoding import Box, Framing, Unusable, decode
+from secondsite.sites.photos.decoding import Framing, Unusable, decode
 from secondsite.sites.photos.description import ImageDescription
 from secondsite.sites.photos.files import MASK_FOLDER, folded, images_in, told_apart
+from secondsite.sites.photos.landmarks import Box
 
 OPTIC_DISC = "od"  # masks of this kind mark normal anatomy, and are skipped by default
 

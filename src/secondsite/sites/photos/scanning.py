@@ -12,14 +12,12 @@ from secondsite.metrics.sample import Outcome
 from secondsite.parallel import ahead
 from secondsite.progress import progress
 from secondsite.sites.photos.decoding import (
-    SURVEY_SIDE,
     Framing,
     Unusable,
     decode,
     quiet_decoders,
-    retina_box,
 )
-from secondsite.sites.photos.discs import is_disc_crop
+from secondsite.sites.photos.landmarks import SURVEY_SIDE, look_of, retina_box
 from secondsite.sites.photos.photos import FINGERPRINT_BYTES, FINGERPRINT_SIDE, Photos
 
 IMAGES_PER_TASK = 16
@@ -81,8 +79,8 @@ def disc_crop_share(photos: Photos) -> float:
     """Return the share of crops of the optic disc in a sample, which the order does not change."""
     paths = photos.paths.gather(np.argsort(photos.contents)[:DISC_SAMPLE])
     with quiet_decoders():
-        crops = [is_disc_crop(Framing(SURVEY_SIDE, "none").open(Path(p))[0]) for p in paths]
-    return sum(crops) / max(1, len(crops))
+        looks = [look_of(Framing(SURVEY_SIDE, "none").open(Path(p))[0]) for p in paths]
+    return sum(look.disc_crop for look in looks) / max(1, len(looks))
 
 
 def brightness(pixels: np.ndarray) -> float:

@@ -353,7 +353,7 @@ def note_flags(site: str, flags: np.ndarray) -> None:
         notice(
             f"{site}: {counts[UNFAMILIAR]:,} photograph(s) are {REJECTED}. They get no risk and no "
             "alarm, and are left out of the measures. Someone must look at those that the column "
-            f"{FLAG_COLUMN} of the predictions marks as {FLAG_NAMES[UNFAMILIAR]}.",
+            f"{FLAG_COLUMN} of the model's predictions marks as {FLAG_NAMES[UNFAMILIAR]}.",
             site,
         )
     if reasons := [f"{counts[k]:,} {words}" for k, words in _DOUBTS.items() if counts[k]]:

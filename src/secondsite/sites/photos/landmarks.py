@@ -1,4 +1,4 @@
-"""Find the optic disc in a photograph, and tell a crop of the disc from a whole photograph.
+"""Find the retina and the optic disc, and tell a crop of the disc from a whole photograph.
 
 The disc is the circle across which the picture brightens inwards most consistently, once the
 vessels are closed over, as in Daugman's operator for the iris. Each gradient counts by its
@@ -12,13 +12,19 @@ import numpy as np
 from PIL import Image
 from scipy import fft, ndimage
 
-DARK, DARK_SHARE = 10, 0.1  # a pixel is lit if it is over both; the share is of the bright ones
+UNLIT, UNLIT_SHARE = 10, 0.1  # a pixel is lit if it is over both; the share is of the bright ones
+LIT_SHARE = 0.02  # of a row or a column that is part of the retina
+SURVEY_SIDE = 256  # the retina is looked for in a copy that is about this large
+PLAIN = 6  # the grey levels by which a plain surround may vary
 MARGIN = 1.25  # a framed disc's square reaches this many radii from its centre
 CROP_RADII = 0.165, 0.44  # in a disc crop; a wider circle is the shading of a whole retina
 LEAST_EVIDENCE, MOST_FROM_VESSELS = 0.6, 0.15
 SMALLEST_CROP = 48  # pixels; enlarged noise can look like a disc
 WARM = 1.1
-BY_CHANCE = 0.25  # how much higher a score the best of the many small circles can have
+BY_CHANCE = 5.0  # thick vessels speak for a crop: a small circle must win by this times `vessels`
+
+
+Box = tuple[float, float, float, float]  # left, top, right and bottom, as shares of the picture
 
 
 class Search(NamedTuple):
@@ -39,55 +45,85 @@ class Disc(NamedTuple):
     radius: float
     score: float  # the mean inward gradient around it, from 0 to 1
     fills: bool  # whether the picture is a crop of this disc
+    vessels: float  # how much darker thin lines make the middle of the picture
 
 
 class Look(NamedTuple):
     """What a picture's outline and colour say of it."""
 
     disc_crop: bool
-    round_field: bool  # whether it has the dark corners that a fundus camera leaves
+    round_field: bool  # whether it has the empty corners that a fundus camera leaves
     warm: bool  # whether it is redder than it is blue, as every fundus in colour is
 
 
 def look_of(image: Image.Image) -> Look:
-    red, _, blue = np.asarray(image.resize((1, 1), Image.Resampling.BOX))[0, 0]
-    return Look(is_disc_crop(image), _has_dark_corners(image), bool(red > WARM * blue))
+    """A disc crop has no empty corners, and a clear circle in its middle that vessels cross."""
+    content, _ = _content(image)
+    red, _, blue = np.asarray(content.resize((1, 1), Image.Resampling.BOX))[0, 0]
+    round_field = _has_dark_corners(content)
+    crop = not round_field and min(content.size) >= SMALLEST_CROP and _best(content, IN_CROP).fills
+    return Look(crop, round_field, bool(red > WARM * blue))
 
 
-def is_disc_crop(image: Image.Image) -> bool:
-    """Return whether a picture shows little but the disc, and not the whole retina.
-
-    It has no dark corners, and a clear circle in its middle that thick vessels cross.
-    """
-    may_be = min(image.size) >= SMALLEST_CROP and not _has_dark_corners(image)
-    return may_be and _best(image, IN_CROP).fills
-
-
-def disc_box(image: Image.Image) -> tuple[float, float, float, float]:
-    """Return the square around the disc of a disc crop or a whole photograph, as shares of the
-    picture. It is shrunk and moved until it lies inside."""
-    disc = _best(image, IN_WHOLE if (whole := _has_dark_corners(image)) else IN_CROP)
+def disc_box(image: Image.Image) -> Box:
+    """Return the square around the disc of a disc crop or a whole photograph. It is shrunk and
+    moved until it lies inside any margins."""
+    content, (left, top, right, bottom) = _content(image)
+    disc = _best(content, IN_WHOLE if (whole := _has_dark_corners(content)) else IN_CROP)
     if not (whole or disc.fills):  # a whole photograph may have been cut to lose its corners
-        small = _best(image, IN_WHOLE)
-        disc = small if small.score > disc.score + BY_CHANCE else disc
-    size = np.array(image.size)
+        small = _best(content, IN_WHOLE)
+        disc = small if small.score > disc.score + BY_CHANCE * disc.vessels else disc
+    size = np.array(content.size)
     half = min(MARGIN * disc.radius, size.min() / 2)
     centre = np.clip(disc[:2], half, size - half)
-    left, top, right, bottom = np.r_[(centre - half) / size, (centre + half) / size].tolist()
+    corners = np.array([centre - half, centre + half]) / size * (right - left, bottom - top)
+    left, top, right, bottom = (corners + np.array([left, top])).ravel().tolist()
     return left, top, right, bottom
 
 
-def lit_pixels(pixels: np.ndarray) -> np.ndarray:
+def retina_box(image: Image.Image) -> Box:
+    """Return the box around the lit part of a picture.
+
+    A picture that has no dark border, or in which nothing is lit, is kept whole.
+    """
+    lit = _lit(np.asarray(_small(image)))
+    columns, rows = (np.flatnonzero(lit.mean(axis) > LIT_SHARE) for axis in (0, 1))
+    if not (len(rows) and len(columns)):
+        return 0, 0, 1, 1
+    height, width = lit.shape
+    return columns[0] / width, rows[0] / height, (columns[-1] + 1) / width, (rows[-1] + 1) / height
+
+
+def _small(image: Image.Image) -> Image.Image:
+    return image.reduce(max(1, max(image.size) // SURVEY_SIDE))
+
+
+def _content(image: Image.Image) -> tuple[Image.Image, Box]:
+    """Return a small copy without its margins, and where that lies. A plain white or grey surround
+    is made black, like the camera's own."""
+    pixels = np.array(_small(image))
+    corners = pixels[[0, 0, -1, -1], [0, -1, 0, -1]].astype(int)
+    grey = np.median(corners)
+    if grey > UNLIT and (np.abs(corners - grey).max(1) <= PLAIN).sum() > 2:
+        plain = np.abs(pixels - grey).max(2) <= PLAIN
+        edge = ~ndimage.binary_erosion(np.ones_like(plain))
+        pixels[ndimage.binary_dilation(ndimage.binary_propagation(edge & plain, mask=plain))] = 0
+    box = retina_box(small := Image.fromarray(pixels))
+    left, top, right, bottom = (np.array(box) * (small.size * 2)).tolist()
+    return small.crop((left, top, right, bottom)), box
+
+
+def _lit(pixels: np.ndarray) -> np.ndarray:
     """Mark what lies inside the camera's dark surround, in an (H, W, 3) uint8 array."""
     red, green, blue = pixels.T
     brightest = np.maximum(np.maximum(red, green), blue).T
     bright = np.bincount(brightest.ravel()).cumsum().searchsorted(0.9 * brightest.size)
-    return brightest > max(DARK, DARK_SHARE * bright)
+    return brightest > max(UNLIT, UNLIT_SHARE * bright)
 
 
 def _has_dark_corners(image: Image.Image) -> bool:
     """It takes three, since a disc crop from near the retina's edge may have two."""
-    lit = lit_pixels(np.asarray(image.resize((16, 16), Image.Resampling.BOX)))
+    lit = _lit(np.asarray(image.resize((16, 16), Image.Resampling.BOX)))
     return int(lit[::15, ::15].sum()) < 2
 
 
@@ -101,7 +137,7 @@ def _best(image: Image.Image, search: Search) -> Disc:
     pixels = np.asarray(small.crop((left, top, left + grid, top + grid)))
     light = np.log(pixels[..., :2] + np.float32(10))
     closed = ndimage.grey_closing(light, (5, 5, 1))
-    inside = ndimage.binary_erosion(lit_pixels(pixels), iterations=2, border_value=1)
+    inside = ndimage.binary_erosion(_lit(pixels), iterations=2, border_value=1)
     vessels = (closed - light)[..., 1] * inside
 
     rim = closed[..., 0] + closed[..., 1] / 4  # it shows best in red
@@ -124,9 +160,12 @@ def _best(image: Image.Image, search: Search) -> Disc:
         (top + best[1] + 0.5) / grid,
         (left + best[2] + 0.5) / grid,
     )
-    evidence = score[best] + min(2 * vessels[distance < 0.25].mean(), MOST_FROM_VESSELS)
+    thick = float(vessels[distance < 0.25].mean())
+    evidence = score[best] + min(2 * thick, MOST_FROM_VESSELS)
     fills = bool(CROP_RADII[0] < radius < CROP_RADII[1] and evidence > LEAST_EVIDENCE)
-    return Disc(float(x * side), float(y * side), float(radius * side), float(score[best]), fills)
+    return Disc(
+        float(x * side), float(y * side), float(radius * side), float(score[best]), fills, thick
+    )
 
 
 @cache
