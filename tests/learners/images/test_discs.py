@@ -13,10 +13,12 @@ from scipy.special import expit
 
 import secondsite
 from secondsite.datasets.drawn_fundi import CAMERAS, draw_fundus
-from secondsite.learners.images.network import ring_weights
+from secondsite.learners.images.features import Described, TrainingSites, flag_of
+from secondsite.learners.images.network import Patches, ring_weights
 from secondsite.learners.registry import load
 from secondsite.sites.photos.decoding import Framing
-from secondsite.sites.photos.landmarks import disc_box, look_of
+from secondsite.sites.photos.landmarks import Look, disc_box, look_of
+from secondsite.sites.predictions.table import UNFAMILIAR, UNUSUAL
 
 pytestmark = pytest.mark.usefixtures("tiny_default", "undrawn")
 
@@ -68,6 +70,25 @@ def test_nothing_else_is_a_disc_crop_and_every_picture_gets_a_box():
         assert not is_disc_crop(image)
         framing = Framing(32, "disc")
         assert framing.place(image, framing.box(image)).size == (32, 32)
+
+
+@pytest.mark.parametrize(("distance", "flag"), [(1.2, 0), (2.0, UNFAMILIAR)])
+def test_a_faint_crop_is_refused_only_if_it_is_unlike_the_training_pictures(distance, flag):
+    assert flag_at(distance, Look(False, True, False, True), whole_photographs=True) == flag
+    assert flag_at(distance, Look(False, True, False, True), whole_photographs=False) == 0
+
+
+def test_a_far_fundus_keeps_its_risk_unless_its_disc_had_to_be_found():
+    fundus, grey = Look(False, False, True, True), Look(False, False, True, False)
+    assert flag_at(3.5, fundus, whole_photographs=True) == UNUSUAL
+    assert flag_at(3.5, grey, whole_photographs=True) == UNFAMILIAR
+    assert flag_at(3.5, fundus, whole_photographs=False, disc=True) == UNFAMILIAR
+
+
+def flag_at(distance, look, disc=False, **model):
+    patches = Patches(None, None, torch.tensor([[distance]]))
+    sites = TrainingSites(np.zeros((1, 1)), np.ones(1))
+    return flag_of(Described(patches, None, np.array([100, 1]), look), sites, disc=disc, **model)
 
 
 def test_rings_are_the_means_of_the_patches_at_their_distances():

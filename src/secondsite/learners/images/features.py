@@ -53,6 +53,7 @@ Entry = dict[str, np.ndarray]  # what the cache holds of one photograph
 DARKEST, SOFTEST = 25.0, 0.48  # the least brightness and sharpness, as `quality` measures them
 SOFTEST_DISC = 0.36  # an enlarged disc has less fine detail
 FURTHEST = 2.9  # times the median distance of a training site's pictures from their mean
+FURTHEST_FAINT_CROP = 1.6  # for what may be a disc crop, in a model of whole photographs
 FURTHEST_UNLIKE = 2.0  # for a picture that has neither a fundus's outline nor its colour
 FEWEST_PICTURES, UNLIMITED = 20, 1e30  # a smaller site does not show what is far from it
 
@@ -277,9 +278,11 @@ def flag_of(photo: Described, sites: TrainingSites, *, whole_photographs: bool, 
     brightness, sharpness = photo.quality
     if brightness < DARKEST:
         return DARK
-    far = sites.distance(photo.patches.whole[0].numpy()) > (
-        FURTHEST if any(look) else FURTHEST_UNLIKE
-    )
+    distance = sites.distance(photo.patches.whole[0].numpy())
+    if whole_photographs and look.faint_crop and distance > FURTHEST_FAINT_CROP:
+        return UNFAMILIAR
+    like_a_fundus = look.disc_crop or look.round_field or look.warm
+    far = distance > (FURTHEST if like_a_fundus else FURTHEST_UNLIKE)
     if far and not (look.warm and (look.disc_crop or (look.round_field and not disc))):
         return UNFAMILIAR
     if sharpness < (SOFTEST_DISC if disc else SOFTEST):

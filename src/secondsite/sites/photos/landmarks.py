@@ -52,6 +52,7 @@ class Look(NamedTuple):
     """What a picture's outline and colour say of it."""
 
     disc_crop: bool
+    faint_crop: bool  # whether a faint disc that fills it fits better than any small one
     round_field: bool  # whether it has the empty corners that a fundus camera leaves
     warm: bool  # whether it is redder than it is blue, as every fundus in colour is
 
@@ -61,18 +62,28 @@ def look_of(image: Image.Image) -> Look:
     content, _ = _content(image)
     red, _, blue = np.asarray(content.resize((1, 1), Image.Resampling.BOX))[0, 0]
     round_field = _has_dark_corners(content)
-    crop = not round_field and min(content.size) >= SMALLEST_CROP and _best(content, IN_CROP).fills
-    return Look(crop, round_field, bool(red > WARM * blue))
+    may_be = not round_field and min(content.size) >= SMALLEST_CROP
+    disc, search = _find(content) if may_be else (None, IN_WHOLE)
+    clear = bool(disc and disc.fills)
+    return Look(clear, search is IN_CROP and not clear, round_field, bool(red > WARM * blue))
+
+
+def _find(content: Image.Image) -> tuple[Disc, Search]:
+    """Return the disc, and the search that found it."""
+    if _has_dark_corners(content):
+        return _best(content, IN_WHOLE), IN_WHOLE
+    if not (large := _best(content, IN_CROP)).fills:  # a whole photograph may have lost its corners
+        small = _best(content, IN_WHOLE)
+        if small.score > large.score + BY_CHANCE * large.vessels:
+            return small, IN_WHOLE
+    return large, IN_CROP
 
 
 def disc_box(image: Image.Image) -> Box:
     """Return the square around the disc of a disc crop or a whole photograph. It is shrunk and
     moved until it lies inside any margins."""
     content, (left, top, right, bottom) = _content(image)
-    disc = _best(content, IN_WHOLE if (whole := _has_dark_corners(content)) else IN_CROP)
-    if not (whole or disc.fills):  # a whole photograph may have been cut to lose its corners
-        small = _best(content, IN_WHOLE)
-        disc = small if small.score > disc.score + BY_CHANCE * disc.vessels else disc
+    disc, _ = _find(content)
     size = np.array(content.size)
     half = min(MARGIN * disc.radius, size.min() / 2)
     centre = np.clip(disc[:2], half, size - half)
