@@ -29,6 +29,9 @@ from secondsite.sites.splits import uniform_hash
 
 FOLDS = 5
 SCORE_RIDGE = 2.0  # on the weights of the scores, each of which has a standard deviation of 1
+# With more features than the default's, the whole picture's score learns more of its own site. It
+# is then scaled down beside the detectors' scores, so that its weight costs more.
+USUAL_WIDTH, WIDE_SCALE = 768, 0.4
 LEAST_WEIGHT = 0.01  # of the whole picture's score, so that even a tiny site orders its pictures
 LACKING = 1e-3  # the weight of an outcome that a site lacks, which counts only if all do
 Weight = Annotated[float, Field(gt=0, le=1e12)]
@@ -61,7 +64,8 @@ def fit_member(network: ImageNetwork, task: Task, train: Photos) -> MemberFit:
     for index, head in enumerate(held_out):
         logits[fold == index] = head(x[fold == index])
 
-    weighing = _weighing(task, logits, scores, detectors.source, labels)
+    wide = width > USUAL_WIDTH and scores.size > 0
+    weighing = _weighing(task, logits, scores, detectors.source, labels, WIDE_SCALE if wide else 1)
     slopes, loadings = np.split(weighing.weight, [labels.shape[1]], 1)
     on_whole, final = slopes @ whole.weight * scale, detectors.weights[-1]
     bias = weighing.bias + slopes @ whole.bias - on_whole @ centre
@@ -108,7 +112,12 @@ def _detector_scores(
 
 
 def _weighing(
-    task: Task, logits: np.ndarray, scores: np.ndarray, source: np.ndarray, labels: np.ndarray
+    task: Task,
+    logits: np.ndarray,
+    scores: np.ndarray,
+    source: np.ndarray,
+    labels: np.ndarray,
+    scale: float,
 ) -> LinearHead:
     """Return the head from the whole picture's K logits and the M scores to the member's logits.
 
@@ -122,6 +131,7 @@ def _weighing(
     joining[count:, count:] = (sources[:, None] == source) / scores.std(0).clip(1e-6)
     each = np.c_[logits, scores]
     joining /= (each @ joining.T).std(0).clip(1e-6)[:, None]
+    joining[:count] *= scale
     centre = each.mean(0)
 
     diagonal = np.eye(count, dtype=bool)
