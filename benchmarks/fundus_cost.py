@@ -1,9 +1,6 @@
 """What the default image model costs, and what bfloat16 changes.
 
-    python benchmarks/fundus_cost.py speed | memory | precision RAHIM [BACKBONE]
-
-The 10,000 pictures of `memory` are simulated, and the backbone skips its blocks for them, which
-leaves their features as large.
+python benchmarks/fundus_cost.py speed | precision RAHIM [BACKBONE]
 """
 
 import json
@@ -14,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 from common import command, no_figures, peak_memory, rahim_site, real_data
-from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 import secondsite
@@ -81,23 +77,6 @@ def precision(rahim, backbone=None):
             f"largest gap in risk {gaps.max():.4f}, mean {gaps.mean():.4f}, of {len(gaps)}",
             flush=True,
         )
-
-
-def memory():
-    rng = np.random.default_rng(0)
-    for index in range(10_000):
-        path = folder / "many" / str(index % 2) / f"simulated-{index}.png"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(rng.integers(30, 256, (16, 16, 3), np.uint8)).save(path)
-    os.environ["SECONDSITE_CACHE"] = str(cache := folder / "cache-many")
-    code = (
-        "import sys, secondsite; from timm.models.vision_transformer import Block;"
-        "Block.forward = lambda self, x, **_: x;"
-        "secondsite.train_images(*sys.argv[1:])"
-    )
-    cost = peak_memory(sys.executable, "-c", code, folder / "many", folder / "many-run")
-    size = sum(file.stat().st_size for file in cache.iterdir())
-    print("10,000 images: {:.0f} s, {:.2f} GB".format(*cost), f"and a cache of {size / 1e9:.1f} GB")
 
 
 globals()[sys.argv[1]](*sys.argv[2:])
