@@ -10,14 +10,14 @@ import timm
 import torch
 from pydantic import Field
 from timm.layers import PatchEmbed
-from timm.models import EfficientNet, Eva, MobileNetV3
+from timm.models import EfficientNet, Eva, MobileNetV3, is_model_in_modules
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from secondsite.errors import InputError, is_out_of_memory
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-VIT_MODULES = ("vision_transformer", "deit", "eva")  # where timm defines ViTs, DINOv3 among them
+PLAIN_VIT_MODULES = ("vision_transformer", "deit")  # where timm defines its plain ViTs
 _TIMM_METHODS = ("forward_features", "forward_head", "get_classifier")
 # The attributes of a layer that `_layout` covers in another way, or that change no feature.
 _NOT_LAYOUT = (
@@ -97,6 +97,20 @@ def is_vit(backbone: Any) -> bool:
     return isinstance(backbone, VisionTransformer | Eva) and (
         type(backbone.patch_embed) is PatchEmbed
     )
+
+
+def patch_side(architecture: Architecture, size: int, given: Any) -> int | None:
+    """Return the side of a ViT's patches in pixels, or None for any other backbone.
+
+    `given` is the user's module, or the name that `architecture` was found by.
+    """
+    modules = *PLAIN_VIT_MODULES, "eva"  # which has DINOv3
+    if not architecture.custom and (
+        architecture.vit or is_model_in_modules(architecture.name, modules)
+    ):
+        with torch.device("meta"):  # its layers, with no weights
+            given = build(architecture, size)
+    return given.patch_embed.patch_size[0] if is_vit(given) else None
 
 
 def keep_blocks(backbone: Any, count: int | None) -> None:

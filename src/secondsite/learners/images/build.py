@@ -7,19 +7,17 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from timm.models import is_model_in_modules
 
 from secondsite.errors import InputError, listed
 from secondsite.learners.card import Card
 from secondsite.learners.images import settings as presets
 from secondsite.learners.images.backbones import (
     IMAGENET,
-    VIT_MODULES,
     architecture_of,
     build,
     from_module,
-    is_vit,
     keep_blocks,
+    patch_side,
 )
 from secondsite.learners.images.bfloat16 import round_weights
 from secondsite.learners.images.network import ImageNetwork
@@ -37,7 +35,7 @@ from secondsite.learners.options import ImageOptions
 from secondsite.metrics.sample import Outcome
 from secondsite.notices import notice
 from secondsite.pruning.heads import LinearHead, with_one_output
-from secondsite.sites.photos.decoding import FOUND, Crop, Framing
+from secondsite.sites.photos.decoding import LANDMARKS, Crop, Framing
 from secondsite.sites.photos.labels import is_cut_off
 from secondsite.tables.labels import PLAIN, canonical
 from secondsite.training.devices import seeded
@@ -80,7 +78,7 @@ def headless_network(options: ImageOptions, *, disc_crops: bool = False) -> Head
     published = None if options.trains else source.published
     size = options.size or (published or source).size
     may_travel = frozen and options.trains and options.preset != "paper"
-    patch = _patch_of(source, given) if may_travel else None
+    patch = patch_side(source.architecture, source.size, given) if may_travel else None
     if patch and disc_crops and not (options.crop or options.crop_pct):
         options = replace(options, crop="disc")
     if patch and named and not options.size:  # a module is made for one size
@@ -147,17 +145,6 @@ def headless_network(options: ImageOptions, *, disc_crops: bool = False) -> Head
     return HeadlessNetwork(network, width, head, classes)
 
 
-def _patch_of(source: BackboneSource, given: object) -> int | None:
-    """Return the side of a ViT's patches in pixels, or None for any other backbone."""
-    backbone: Any = given
-    if isinstance(given, str | PathLike):
-        architecture = source.architecture
-        if architecture.vit or is_model_in_modules(architecture.name, VIT_MODULES):
-            with torch.device("meta"):  # its layers, with no weights
-                backbone = build(architecture, source.size)
-    return backbone.patch_embed.patch_size[0] if is_vit(backbone) else None
-
-
 def _framing(
     options: ImageOptions, size: int, mean: tuple[float, ...], published: Framing | None
 ) -> Framing:
@@ -166,7 +153,7 @@ def _framing(
     if options.crop not in (None, framing.crop) or (options.crop_pct and not published):
         framing = replace(framing, crop=cast(Crop, options.crop or "centre"), crop_pct=None)
     crop_pct = options.crop_pct or framing.crop_pct
-    if framing.crop == "border" or not (options.trains or framing.crop in FOUND):
+    if framing.crop == "border" or not (options.trains or framing.crop in LANDMARKS):
         crop_pct = crop_pct or framing.usual_crop_pct
     if framing.crop == "border":
         red, green, blue = (round(255 * colour) for colour in mean)

@@ -328,9 +328,8 @@ class ImageModel(Averageable, Prunable, Exportable):
         module = copy.deepcopy(options.modules.get("backbone"))
         model = cls(network.to(device).eval(), card, module=module)
         model.whole_photographs = crops < FEW_CROPS and network.settings.framing.crop != "disc"
-        model._crop_was_chosen = bool(network.settings.taps) and not (
-            options.crop or options.crop_pct
-        )
+        named = options.crop or options.crop_pct
+        model._crop_was_chosen = bool(network.settings.taps) and not named
         model._note_unused(options)
         if network.settings.framing.crop == "disc" and model._crop_was_chosen:
             notice(

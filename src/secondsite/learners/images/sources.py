@@ -37,6 +37,7 @@ from torch import Tensor
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.learners.images.backbones import (
     IMAGENET,
+    PLAIN_VIT_MODULES,
     Architecture,
     VitShape,
     build,
@@ -269,7 +270,6 @@ def in_timm_names(state: State) -> State:
 RANDOM = "random"  # the value of `weights` that asks for no pretrained weights
 USUAL_SIZE = 224
 _FILES = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".safetensors")
-_PLAIN_VIT_MODULES = ("vision_transformer", "deit")  # where timm defines its plain ViTs
 _VIT_WEIGHTS = {"cls_token", "pos_embed", "patch_embed.proj.weight", "blocks.0.mlp.fc1.bias"}
 # A ViT's number of attention heads, by its width. At any other width, each head is 64 wide.
 _HEADS = {1280: 16, 1408: 16, 1664: 16}
@@ -400,7 +400,7 @@ def _with_mae_conventions(source: BackboneSource) -> BackboneSource:
     trained on, whatever is usual for the name of its architecture. Other sources stay as they are.
     """
     architecture, checkpoint = source.architecture, source.checkpoint
-    plain = architecture.vit or is_model_in_modules(architecture.name, _PLAIN_VIT_MODULES)
+    plain = architecture.vit or is_model_in_modules(architecture.name, PLAIN_VIT_MODULES)
     if not (checkpoint and plain):
         return source
     state = without_prefix(checkpoint.state, "cls_token")

@@ -29,7 +29,7 @@ _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "PPM", "WEBP")
 _TOO_LARGE = f"over the limit of {MAX_PIXELS // 10**6} megapixels or {MAX_FILE_BYTES >> 20} MiB"
 
 Crop = Literal["retina", "centre", "none", "border", "disc"]
-FOUND = ("retina", "disc")  # the crops that look for something in the picture
+LANDMARKS = {"retina": retina_box, "disc": disc_box}  # the crops that must first be found
 Interpolation = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
 
 CENTRE_SIZE, CENTRE_RESIZE = 224, 256  # RETFound resizes to 256 pixels and keeps the middle 224
@@ -264,8 +264,8 @@ class Framing:
 
     def box(self, image: Image.Image) -> Box:
         """Return the part of a picture that the square shows. A padded one reaches beyond it."""
-        if self.crop in FOUND:
-            return retina_box(image) if self.crop == "retina" else disc_box(image)
+        if self.crop in LANDMARKS:
+            return LANDMARKS[self.crop](image)
         width = height = side = self._resized_side
         if self.crop == "centre":
             width, height = (length * side // min(image.size) for length in image.size)

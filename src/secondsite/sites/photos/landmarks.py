@@ -18,9 +18,9 @@ SURVEY_SIDE = 256  # the retina is looked for in a copy that is about this large
 PLAIN = 6  # the grey levels by which a plain surround may vary
 MARGIN = 1.25  # a framed disc's square reaches this many radii from its centre
 CROP_RADII = 0.165, 0.44  # in a disc crop; a wider circle is the shading of a whole retina
-LEAST_EVIDENCE, MOST_FROM_VESSELS = 0.6, 0.15
+LEAST_EVIDENCE, MOST_FROM_VESSELS = 0.6, 0.15  # for a disc crop: the rim's score, and its vessels
 SMALLEST_CROP = 48  # pixels; enlarged noise can look like a disc
-WARM = 1.1
+WARM = 1.1  # the least ratio of red to blue in a fundus
 BY_CHANCE = 5.0  # thick vessels speak for a crop: a small circle must win by this times `vessels`
 
 
@@ -61,11 +61,11 @@ def look_of(image: Image.Image) -> Look:
     """A disc crop has no empty corners, and a clear circle in its middle that vessels cross."""
     content, _ = _content(image)
     red, _, blue = np.asarray(content.resize((1, 1), Image.Resampling.BOX))[0, 0]
-    round_field = _has_dark_corners(content)
-    may_be = not round_field and min(content.size) >= SMALLEST_CROP
-    disc, search = _find(content) if may_be else (None, IN_WHOLE)
-    clear = bool(disc and disc.fills)
-    return Look(clear, search is IN_CROP and not clear, round_field, bool(red > WARM * blue))
+    round_field, warm = _has_dark_corners(content), bool(red > WARM * blue)
+    if round_field or min(content.size) < SMALLEST_CROP:
+        return Look(False, False, round_field, warm)
+    disc, search = _find(content)
+    return Look(disc.fills, search is IN_CROP and not disc.fills, round_field, warm)
 
 
 def _find(content: Image.Image) -> tuple[Disc, Search]:
@@ -120,8 +120,7 @@ def _content(image: Image.Image) -> tuple[Image.Image, Box]:
         edge = ~ndimage.binary_erosion(np.ones_like(plain))
         pixels[ndimage.binary_dilation(ndimage.binary_propagation(edge & plain, mask=plain))] = 0
     box = retina_box(small := Image.fromarray(pixels))
-    left, top, right, bottom = (np.array(box) * (small.size * 2)).tolist()
-    return small.crop((left, top, right, bottom)), box
+    return small.crop(tuple(np.array(box) * (small.size * 2))), box
 
 
 def _lit(pixels: np.ndarray) -> np.ndarray:
