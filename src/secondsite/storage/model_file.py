@@ -1,6 +1,20 @@
 """Write and read `model.safetensors`, which holds tensors, and JSON in its metadata.
 
-It holds no pickle, no code and no patient's row.
+It holds no pickle, no code and no patient's row. Each kind of model stores some of these tensors:
+
+- `weights.*`: a network, its head's mask of features, and the calibration of a twin's forecasts.
+- `fisher.*`: the Fisher information, summed over the sites so far.
+- `correction.*`: a twin's correction of effects.
+- `images.*`: the image model through which a twin reads photographs, and its map to the state.
+- `unpruned.*`: an image model's head before pruning, which `explain` uses.
+- `sites.*`: each training site's mean features and their median distance, given 20 pictures.
+- `probe`: the features that a user's backbone gives two fixed pictures, by which it is recognised.
+- `weight`, `bias`, `mask`: a bare head.
+- `parameters`, `covariance`: a regression's. Without its sums, the covariance between variables is
+  approximate.
+- `precision`, `information`, `variability`, `prior`, `left_at`: those sums, a chosen penalty's part
+  of the precision, and the coefficients at which each site made its term.
+- `N.feature`, `N.threshold` and the like: the trees of a committee's member N, node by node.
 """
 
 import hashlib

@@ -2,7 +2,9 @@
 
 A column is refused only if the data shows that it tells more than even a strong honest predictor
 could. Where the patients are too few for that, or it tells a little less, it gets a notice.
-docs/guides/leaks.md states the rules.
+docs/guides/leaks.md lists what is refused, and `giveaways.py` has the tests. In stays and visits
+they are tried on each record's first value, on its last before a prediction time, and on the value
+at each labelled step.
 """
 
 from collections.abc import Collection, Iterator, Sequence

@@ -1,7 +1,8 @@
 """Read the layouts of the PhysioNet/CinC Challenges, which have a file for each stay.
 
 In that of 2019, a `.psv` file has a row for each hour. In that of 2012, a `.txt` file has a row for
-each measurement, and the outcomes are in a file of their own.
+each measurement, and the outcomes are in a file of their own. Its stays last 48 hours, and −1 means
+missing. Any fault in a `.psv` file is an error, and no row of one is skipped.
 """
 
 import codecs
