@@ -28,7 +28,9 @@ class Fragment(Generic[S]):
     Args:
         name: What messages and the record of visits call the fragment.
         train: The samples to train on, as a `DataLoader`, a `Dataset`, `TensorSamples` or any
-            other `Samples`.
+            other `Samples`. A `Dataset` is shuffled into batches of 64. A loader keeps its sampler,
+            its `collate_fn` and its workers, and shuffles by the recipe's seed unless it has a
+            generator. Its `drop_last` applies only to training.
         tune: The samples that decide when to stop early, in the same forms. If it is empty or None,
             every epoch runs.
         key: What identifies the fragment when it is visited again, so that the anchor counts it

@@ -140,7 +140,9 @@ def with_cross_camera_defaults(settings: ImageSettings, depth: int, patches: int
     """Add the settings that help a frozen ViT with another camera.
 
     `depth` is the number of its blocks, and `patches` their number in a picture.
-    docs/reference/default-image-model.md gives the reasons.
+
+    A model would take the disc's size, colour and exposure for signs of disease, though they tell
+    more of the hospital. What lies outside the disc travels badly too, so only its rings are read.
     """
     taps, patch_taps = (
         tuple(max(1, round(share * depth)) for share in shares)

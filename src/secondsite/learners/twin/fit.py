@@ -300,7 +300,8 @@ def fit_static_ensemble(
     """Train the ensemble in place on the stays of the fragment `name`, whose key is `key`.
 
     It has too few epochs to need early stopping. Each site moves it by its share of all the steps
-    so far, which came nearer to pooled training than the anchor alone.
+    so far, which came nearer to pooled training than the anchor alone. With one label for each
+    stay, its ridge penalty and the hiding of variables did not help, so the preset has them off.
     """
     network = twin.network
     if network.ensemble is None or stays.patients_with_event < MIN_TUNE_EVENTS:

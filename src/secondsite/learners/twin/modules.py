@@ -43,7 +43,8 @@ class UserModule(nn.Module):
     """A user's module, which keeps the inputs that it was made for at the first site.
 
     The inputs that later sites bring are added to those through the linear map `added`. That starts
-    at 0, so they change nothing until it is trained.
+    at 0, so they change nothing until it is trained. A variable that the first site lists
+    but never measures has the module's untrained weights until a site measures it.
     """
 
     setting: ClassVar[str]
