@@ -40,7 +40,8 @@ from secondsite.metrics.sample import Outcome
 from secondsite.metrics.site import evaluate_site
 from secondsite.metrics.validation import EvaluatedSite, Validation
 from secondsite.progress import hide_progress
-from secondsite.sites.predictions.reading import Columns, read_predictions
+from secondsite.sites.predictions.columns import Columns
+from secondsite.sites.predictions.reading import read_predictions
 from secondsite.sites.records.reader import StayReader
 from secondsite.tables.reading import table_of
 

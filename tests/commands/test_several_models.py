@@ -15,7 +15,8 @@ from secondsite import InputError
 from secondsite.experiments import comparison, cross_validation
 from secondsite.experiments.validation import validate_predictions
 from secondsite.metrics import comparison as pairs
-from secondsite.sites.predictions.reading import Columns, read_predictions
+from secondsite.sites.predictions.columns import Columns
+from secondsite.sites.predictions.reading import read_predictions
 from secondsite.tables.reading import table_of
 
 QUICK = {"resamples": 0, "cores": 1}

@@ -7,7 +7,8 @@ from sklearn.metrics import roc_auc_score
 
 import secondsite
 from secondsite.experiments.validation import validate_predictions
-from secondsite.sites.predictions.reading import Columns, read_predictions
+from secondsite.sites.predictions.columns import Columns
+from secondsite.sites.predictions.reading import read_predictions
 from secondsite.tables.reading import table_of
 
 pytestmark = pytest.mark.usefixtures("undrawn")

@@ -11,7 +11,8 @@ from scipy.optimize import linprog
 import secondsite
 from secondsite.experiments.validation import validate_predictions
 from secondsite.report.participants import cohort_section, participants_in
-from secondsite.sites.predictions.reading import Columns, read_predictions
+from secondsite.sites.predictions.columns import Columns
+from secondsite.sites.predictions.reading import read_predictions
 from secondsite.tables.reading import table_of
 
 pytestmark = pytest.mark.usefixtures("undrawn")

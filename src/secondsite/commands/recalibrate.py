@@ -52,7 +52,8 @@ from secondsite.report.writer import (
     write_report,
     write_run,
 )
-from secondsite.sites.predictions.reading import Columns, read_predictions, read_unlabelled
+from secondsite.sites.predictions.columns import Columns
+from secondsite.sites.predictions.reading import read_predictions, read_unlabelled
 from secondsite.sites.predictions.table import Predictions
 from secondsite.sites.site import Site
 from secondsite.sites.sources import in_sheet, sources, subgroup_columns

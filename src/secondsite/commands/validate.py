@@ -38,13 +38,10 @@ from secondsite.report.participants import participants_at, participants_in
 from secondsite.report.results import PredictionFile, Report, Run
 from secondsite.report.validation import Extras
 from secondsite.report.writer import KEEP_VALIDATIONS, ScoredSites, add_model, write_report
+from secondsite.sites.predictions.columns import Columns
+from secondsite.sites.predictions.follow_up import with_horizon
 from secondsite.sites.predictions.matching import read_against, read_beside
-from secondsite.sites.predictions.reading import (
-    Columns,
-    read_predictions,
-    require_usable_options,
-    with_horizon,
-)
+from secondsite.sites.predictions.reading import read_predictions, require_usable_options
 from secondsite.sites.predictions.table import Predictions, all_rejected
 from secondsite.sites.selection import description_file, split_site_path
 from secondsite.sites.site import Site

@@ -8,14 +8,13 @@ import polars as pl
 
 from secondsite.errors import InputError, listed
 from secondsite.metrics.sample import Outcome
+from secondsite.sites.predictions.columns import Columns
+from secondsite.sites.predictions.follow_up import start_column, stated_horizon
 from secondsite.sites.predictions.reading import (
     ONE_SITE,
-    Columns,
     described,
     read_predictions,
     require_distinct,
-    start_column,
-    stated_horizon,
 )
 from secondsite.sites.predictions.table import KEYS, Predictions
 from secondsite.tables.table import Table
