@@ -76,6 +76,9 @@ class Predictor(ABC):
     def check_site(self, site: Site) -> None:
         """Refuse a site that cannot be scored, and give notices of how it differs."""
 
+    def require_defined(self, data: Any, name: str) -> None:
+        """Refuse data for which one of the model's terms has no value."""
+
 
 class Model(Predictor):
     """A model that has a file. This is all that `predict` and `recalibrate` need."""

@@ -227,8 +227,7 @@ class Learner(FittedModel, ClassifierMixin, BaseEstimator):
             self._check_columns(X, reset=False)
             columns = dict(zip(table.columns, columns.values(), strict=True))
         cohort = cohort_of(columns, table.variables)
-        if require_defined := getattr(model, "require_defined", None):
-            require_defined(cohort, "`X`")
+        model.require_defined(cohort, "`X`")
         if counts := counts_in_words(unlearned(cast(Any, model).variables, cohort)):
             warnings.warn(
                 f"`X` has {counts}, which the model has not learned from. Their risks are less "

@@ -174,32 +174,46 @@ def fit_new(
 
     start = np.zeros(len(model.scales))
     start[0] = np.log((events + 0.5) / (rows - events + 0.5))
-    nothing, chooses = Term.prior(np.zeros((len(start),) * 2)), model.penalty == "auto"
-    chooses &= stays == steps
     hidden = bool(keys) and model.patients >= fewest_patients(model.design) and not lone
     rounds = False
     for later in spans_of(model.hazards) if keys and not alone else ():
         small, with_values = small_cells(model.design, pair_counts(totals, later), limit)
         hidden, rounds = hidden and not with_values.any(), rounds or bool(small.any())
+    imputes = model.imputations and any(one.incomplete for one in found)
+    each = _imputations(model, to_impute) if imputes else [totals]
+    chooses = model.penalty == "auto" and stays == steps
+    _fit_terms(model, each, start, chooses=chooses, hidden=hidden, rounds=rounds)
 
-    # Each imputation has the same terms, and the penalty that the first has chosen.
-    each: Iterable[Totals] = [totals]
-    if model.imputations and any(one.incomplete for one in found):
-        each = _imputations(model, to_impute)
+
+def _fit_terms(
+    model: FittedRegression,
+    each: Iterable[Totals],
+    start: np.ndarray,
+    *,
+    chooses: bool,
+    hidden: bool,
+    rounds: bool,
+) -> None:
+    """Fit the chosen terms to each imputation, with the penalty that the first `chooses`.
+
+    The model keeps its sums only if they leave every patient `hidden`. With `rounds`, the sums of
+    weights are rounded first. A model with no contributors only gives risks.
+    """
+    nothing, kept = Term.prior(np.zeros((len(start),) * 2)), bool(model.contributors)
     exact, safe, penalty = [], [], None
     for one in each:
         start, term, penalty = _solve(
-            model, one, nothing, start, chooses and not penalty, penalty, kept=bool(keys)
+            model, one, nothing, start, chooses and not penalty, penalty, kept=kept
         )
         exact.append(penalty.term.plus(term))
         if rounds:
             term = term.rounded(weighing_only(model.design, model.hazards), start)
         safe.append(penalty.term.plus(term) if rounds else exact[-1])
     assert penalty
-    if not keys:
+    if not kept:
         model.set_fit(np.mean([fit.mean() for fit in exact], 0))
         return
-    model.left_at = np.tile(start, (len(keys), 1))
+    model.left_at = np.tile(start, (len(model.contributors), 1))
     if hidden and not model.imputations:
         model.total, model.prior = safe[0], penalty.term.precision if model.chosen else None
     set_estimates(model, exact, penalty, safe if hidden else ())

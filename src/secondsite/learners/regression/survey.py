@@ -63,18 +63,7 @@ class SurveySums:
     def _counts(self) -> dict[str, np.ndarray]:
         """For each variable: the patients who have it, the rows that do, the patients in whom it
         changes, and whether it is a treatment. To have a category is to be in it."""
-        found, stay, train = {}, self.train.stay_of_row, self.train
-        if len(stay) == train.patients.n_unique() and not train.treatments:  # a row is a patient
-            blank, zero = sum(
-                (
-                    np.array([np.isnan(v).sum(0), (v == 0).sum(0)])
-                    for v in map(train.values.__getitem__, blocks(train.values))
-                ),
-                np.zeros((2, 1), int),
-            )
-            rows, is_level = len(stay) - blank, [isinstance(n, Level) for n in train.variables]
-            each = np.column_stack([rows - zero * is_level, rows, 0 * rows, 0 * rows])
-            return dict(zip(train.variables, each, strict=True))
+        found, stay = {}, self.train.stay_of_row
         for at, name in enumerate(self.train.variables):
             values, treatment = self.train.column(at), name in self.train.treatments
             rows = np.flatnonzero(~np.isnan(values))

@@ -335,7 +335,11 @@ def _is_enough(train: Stays) -> bool:
 
 
 def _weight(train: Stays) -> int:
-    """Count the patients with the event or those without it, whichever are fewer."""
+    """Count the patients with the event or those without it, whichever are fewer.
+
+    As a member's weight, that did as well as equal weights in trials with sites of similar size,
+    and better with unequal ones.
+    """
     known = train.labels == 0
     if followed := train.followed():
         known[known] = FollowUp.of(followed[0][known], followed[1]).status != CENSORED
