@@ -34,15 +34,25 @@ MODELS |= {
 SECOND = STORED.with_name("version2")
 MODELS |= {
     SECOND / name: TABLES / "cohort.toml"
-    for name in ("regression", "regression-without-sums", "trees", "twin")
+    for name in (
+        *("regression", "regression-without-sums", "imputed-regression"),
+        *("trees", "twin", "scikit-learn"),
+    )
 }
 MODELS[SECOND / "censored-regression"] = LATER / "cohort.toml"
 MODELS[SECOND / "disc-committee"] = SECOND / "discs"
+MODELS[SECOND / "centre-crop"] = STORED / "photos"
+MODELS[SECOND / "corrected-twin"] = SECOND / "infusions.toml"
+EQUATIONS = {
+    SECOND / "equation": TABLES / "cohort.toml",
+    SECOND / "censored-equation": LATER / "cohort.toml",
+}
 
 
-@pytest.mark.parametrize("model", MODELS, ids=lambda model: model.name)
+@pytest.mark.parametrize("model", MODELS | EQUATIONS, ids=lambda model: model.name)
 def test_a_model_gives_its_stored_risks(model):
-    found = secondsite.predict(f"{model}.safetensors", MODELS[model]).predictions
+    path = model.with_suffix(".toml" if model in EQUATIONS else ".safetensors")
+    found = secondsite.predict(path, (MODELS | EQUATIONS)[model]).predictions
     stored = pl.read_csv(f"{model}.csv", schema_overrides=found.schema)
     assert_frame_equal(found[stored.columns], stored, abs_tol=1e-5, rel_tol=1e-4)
 
@@ -53,6 +63,14 @@ def test_a_model_opens_whole(model):
     again = load(path, "cpu").to_file()
     for key, tensor in stored.tensors.items():
         assert (again.tensors[key] == tensor).all()
+
+
+def test_a_stored_twin_gives_its_corrected_effects():
+    model, plan = SECOND / "corrected-twin", pl.DataFrame({"step": [1, 2], "pressor": [4, 4]})
+    made = secondsite.forecast(f"{model}.safetensors", MODELS[model], steps=2, at="5h", plan=plan)
+    found = made.forecast.filter(variable="MAP")
+    stored = pl.read_csv(f"{model}-what-if.csv", schema_overrides=found.schema)
+    assert_frame_equal(found[stored.columns], stored, abs_tol=0.05, rel_tol=0)
 
 
 def test_a_stored_twin_travels_on(hospitals, tmp_path):
