@@ -76,6 +76,14 @@ PATCH_SCORES = MapMethod(
     "Only scores that raise the risk over the baseline are drawn, the highest in yellow. Each map "
     "has its own scale, so the captions give their sums.",
 )
+RING_SCORES = replace(
+    PATCH_SCORES,
+    map_name="The map of the disc's two rings",
+    caution="The model's logit is a baseline plus the scores of the patches in two rings, about "
+    "the disc's cup and its rim, so the map is the model and no approximation of it. The backbone "
+    "lets a patch see the rest of the picture, and a plausible map does not show that a model is "
+    "right.",
+)
 
 
 def _percent(estimate: Estimate) -> Cell:
@@ -154,7 +162,9 @@ def explain_photos(
     ranked = np.argsort(-risks[np.arange(len(photos)), output], kind="stable")
     drawn = ranked[np.unique(np.linspace(0, len(ranked) - 1, shown).round().astype(int))].tolist()
     method = PATCH_SCORES if model.network.settings.reads_patches else GRAD_CAM
-    if method is PATCH_SCORES and not model.network.detector_count:
+    if model.network.settings.rings:
+        method = RING_SCORES
+    elif method is PATCH_SCORES and not model.network.detector_count:
         method = replace(method, map_name=method.maps["whole"])
     shares, strips, scores = _mapped(stages, method, photos, masks, output, drawn)
     figures = [
@@ -268,10 +278,11 @@ def _caption(
     text = f"{photos.ids[index]}. Risk of {name}: {risks[output]:.2f}. Labelled: {truth}."
     if scores:
         chosen = f"{scores.chosen.sum():+z.1f} from the chosen patches and "
+        read = "disc's two rings" if model.network.settings.rings else "whole picture"
         text += (
             f" Its logit of {scores.logit:z.1f} is the baseline of {scores.baseline:z.1f}, with "
             f"{chosen if model.network.detector_count else ''}{scores.whole.sum():+z.1f} from the "
-            "whole picture."
+            f"{read}."
         )
     return text
 

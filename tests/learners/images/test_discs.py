@@ -144,6 +144,9 @@ def test_its_patch_scores_add_up_to_its_logit(discs, tmp_path):
     scores = pl.read_csv(maps.folder / "patch-scores.csv").group_by("id").agg(pl.sum("score"))
     both = scores.join(run.predictions.filter(site="away"), on="id")
     assert len(both) == 3
+    gallery = (maps.folder / "gallery.html").read_text("utf-8")
+    assert gallery.count("two rings.") >= 3
+    assert "whole picture" not in gallery
     np.testing.assert_allclose(expit(both["score"]), both["risk"], atol=1e-4)
     with pytest.raises(secondsite.InputError, match="reads each by its place"):
         secondsite.prune(run, discs[0], method="tram")
