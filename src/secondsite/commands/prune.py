@@ -146,12 +146,12 @@ def prune(
                 splits,
                 scored.sites,
                 scored.roles,
-                greedy,
-                method,
-                rule,
-                worst_site,
-                refit,
-                resamples,
+                greedy=greedy,
+                method=method,
+                rule=rule,
+                worst_site=worst_site,
+                refit=refit,
+                resamples=resamples,
             )
             if isinstance(loaded, Forecaster) and not result.unchanged:
                 loaded.correct_effects_at([split.whole() for split in splits])

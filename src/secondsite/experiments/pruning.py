@@ -277,6 +277,7 @@ def prune_head(
     splits: Sequence[Split],
     scored: Sequence[Site],
     roles: Mapping[str, Role],
+    *,
     greedy: GreedyFeaturePruner,
     method: str,
     rule: str,

@@ -6,11 +6,11 @@ rates of those flags.
 
 import hashlib
 import json
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import PIL
@@ -225,13 +225,30 @@ def _entries(network: ImageNetwork, pixels: np.ndarray) -> list[Entry]:
     return entries
 
 
-def pooled_features(network: ImageNetwork, photos: Photos) -> np.ndarray:
-    """Return the (N, L) float32 features, before they are standardised and masked."""
+def each_pooled(
+    network: ImageNetwork,
+    photos: Photos,
+    weight: np.ndarray | None = None,
+    memory: Memory | None = None,
+    note: Callable[[bytes, Described], None] = lambda name, photo: None,
+) -> Iterator[np.ndarray]:
+    """Give each photograph's (1, L) float32 features, before they are standardised and masked.
+
+    `weight` is a masked head that chooses the patches in place of the network's own. `note` is
+    shown each photograph with its hash.
+    """
+    pool = network.pooling(weight)
+    with described(network, photos, memory) as each:
+        for name, photo in zip(photos.contents.tolist(), each, strict=True):
+            note(name, photo)
+            yield pool(photo.patches).numpy().copy()
+
+
+def pooled_features(network: ImageNetwork, photos: Photos, *more: Any) -> np.ndarray:
+    """Return all that `each_pooled` gives for the same arguments, as (N, L)."""
     found = np.empty((len(photos), len(network.mask)), np.float32)
-    pool = network.pooling()
-    with described(network, photos) as each:
-        for row, photo in zip(found, each, strict=True):
-            row[:] = pool(photo.patches)[0]
+    for row, features in zip(found, each_pooled(network, photos, *more), strict=True):
+        row[:] = features[0]
     return found
 
 

@@ -29,7 +29,14 @@ from secondsite.learners.images.committee import (
     weights_of,
 )
 from secondsite.learners.images.export import classifier_as_onnx
-from secondsite.learners.images.features import Memory, TrainingSites, described, flag_of
+from secondsite.learners.images.features import (
+    Described,
+    Memory,
+    TrainingSites,
+    each_pooled,
+    flag_of,
+    pooled_features,
+)
 from secondsite.learners.images.fit import initialise, train_network
 from secondsite.learners.images.labels import learnable, usable, without_rare_labels
 from secondsite.learners.images.network import ImageNetwork
@@ -145,26 +152,13 @@ class ImageModel(Averageable, Prunable, Exportable):
     def reader(self, by: Sequence[str]) -> PhotoReader:
         return PhotoReader(self.card.positive, by, self.card.outcome)
 
-    def _each_features(self, data: Photos, weight: np.ndarray | None) -> Iterator[np.ndarray]:
-        """Give each photograph's (1, L) features, and note its flag.
-
-        `weight` is a masked head that chooses the patches in place of the network's own.
-        """
-        pool, sites = self.network.pooling(weight), self.training_sites
-        kind = {
-            "whole_photographs": self.whole_photographs,
-            "disc": bool(self.network.settings.rings),
-        }
-        with described(self.network, data, self._memory) as each:
-            for name, photo in zip(data.contents.tolist(), each, strict=True):
-                self._flags[name] = flag_of(photo, sites, **kind)
-                yield self.network.standardised(pool(photo.patches).numpy().copy())
+    def _note_flag(self, name: bytes, photo: Described) -> None:
+        whole, disc = self.whole_photographs, bool(self.network.settings.rings)
+        self._flags[name] = flag_of(photo, self.training_sites, whole_photographs=whole, disc=disc)
 
     def features(self, data: Photos, weight: np.ndarray | None = None) -> np.ndarray:
-        found = np.empty((len(data), len(self.network.mask)), np.float32)
-        for row, features in zip(found, self._each_features(data, weight), strict=True):
-            row[:] = features[0]
-        return found
+        pooled = pooled_features(self.network, data, weight, self._memory, self._note_flag)
+        return self.network.standardised(pooled)
 
     def features_under(self, data: Photos, head: LinearHead, mask: np.ndarray) -> np.ndarray | None:
         return self.features(data, head.weight * mask) if self.network.detector_count else None
@@ -179,8 +173,8 @@ class ImageModel(Averageable, Prunable, Exportable):
 
     def logits(self, data: Photos) -> np.ndarray:
         """With detectors, the features can be many, so one photograph's are made at a time."""
-        head = self.head
-        logits = [head(features)[0] for features in self._each_features(data, None)]
+        head, each = self.head, each_pooled(self.network, data, None, self._memory, self._note_flag)
+        logits = [head(self.network.standardised(features))[0] for features in each]
         return np.reshape(logits, (len(data), len(head.bias)))
 
     def flags(self, data: Photos) -> np.ndarray | None:

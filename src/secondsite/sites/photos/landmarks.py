@@ -5,12 +5,14 @@ vessels are closed over, as in Daugman's operator for the iris. Each gradient co
 direction far more than by its size, or the bright cup and any glare would outscore a faint rim.
 """
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 from scipy import fft, ndimage
+
+from secondsite.parallel import MAX_THREADS
 
 UNLIT, UNLIT_SHARE = 10, 0.1  # a pixel is lit if it is over both; the share is of the bright ones
 LIT_SHARE = 0.02  # of a row or a column that is part of the retina
@@ -64,12 +66,17 @@ def look_of(image: Image.Image) -> Look:
     round_field, warm = _has_dark_corners(content), bool(red > WARM * blue)
     if round_field or min(content.size) < SMALLEST_CROP:
         return Look(False, False, round_field, warm)
-    disc, search = _find(content)
+    disc, search = _find(content.tobytes(), content.size)
     return Look(disc.fills, search is IN_CROP and not disc.fills, round_field, warm)
 
 
-def _find(content: Image.Image) -> tuple[Disc, Search]:
-    """Return the disc, and the search that found it."""
+@lru_cache(maxsize=MAX_THREADS)
+def _find(pixels: bytes, size: tuple[int, int]) -> tuple[Disc, Search]:
+    """Return the disc in the result of `_content`, and the search that found it.
+
+    The result is kept, since a thread asks for a picture's `disc_box` and then for its `look_of`.
+    """
+    content = Image.frombytes("RGB", size, pixels)
     if _has_dark_corners(content):
         return _best(content, IN_WHOLE), IN_WHOLE
     if not (large := _best(content, IN_CROP)).fills:  # a whole photograph may have lost its corners
@@ -83,7 +90,7 @@ def disc_box(image: Image.Image) -> Box:
     """Return the square around the disc of a disc crop or a whole photograph. It is shrunk and
     moved until it lies inside any margins."""
     content, (left, top, right, bottom) = _content(image)
-    disc, _ = _find(content)
+    disc, _ = _find(content.tobytes(), content.size)
     size = np.array(content.size)
     half = min(MARGIN * disc.radius, size.min() / 2)
     centre = np.clip(disc[:2], half, size - half)
