@@ -210,7 +210,7 @@ def test_one_update_for_all_sites_and_one_for_each_equal_statsmodels(file, tmp_p
         assert fitted(of_table.metrics)[name] == pytest.approx(wanted.params, abs=1e-5)
         np.testing.assert_allclose(risks(out / path, rows), wanted.predict(), atol=1e-5)
     again = secondsite.validate(out, sites, tmp_path / "again", resamples=0)
-    assert "has learned from a, b, so its results there are no validation" in again.summary[0]
+    assert "The results at a, b are apparent, and no validation" in again.summary[0]
     np.testing.assert_allclose(of_table.predictions["all_sites_risk"], risks(run, FRAME), atol=1e-5)
 
 

@@ -11,7 +11,9 @@ from secondsite import (
     Regression,
     crossvalidate,
     predict,
+    prune,
     recalibrate,
+    train,
     validate,
 )
 from secondsite.experiments import cross_validation
@@ -186,3 +188,34 @@ def test_one_site_or_a_copy_of_one_is_refused(hospitals, tmp_path):
     with pytest.raises(InputError, match="neither would be new"):
         crossvalidate("regression", [*hospitals, copy], tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_later_scores_of_the_patients_that_it_was_fitted_to_are_apparent(hospitals):
+    *sites, new = hospitals
+    run = crossvalidate("twin", sites, epochs=4, **QUICK)
+    for later in (
+        recalibrate(run, sites, resamples=0),
+        recalibrate(run, sites[0], resamples=0),
+        train("twin", sites, from_model=run, epochs=1, resamples=0),
+        prune(run, sites, resamples=0),
+    ):
+        assert set(later.metrics["roles"].values()) == {"apparent"}
+        assert "apparent, and no validation" in later.summary[0]
+    further = train("twin", new, from_model=run, epochs=1, resamples=0)
+    assert set(further.metrics["roles"].values()) == {"internal test"}
+
+
+def test_a_models_own_sites_say_nothing_of_a_new_site():
+    sites = by_name(cohort(3000, 6).with_row_index("id"))
+    own, new = (dict(list(sites.items())[half]) for half in (slice(3), slice(3, 6)))
+    model = Regression().fit(own)
+    alone, outside, both = (validate(model, at, resamples=200) for at in (own, new, new | own))
+    assert alone.metrics["across_sites"]["auroc"]["prediction_lower"] is None
+    assert "No external site was scored" in alone.summary[0]
+    roles = dict.fromkeys(own, "apparent") | dict.fromkeys(new, "external")
+    assert both.metrics["roles"] == roles
+    assert outside.metrics["across_sites"]["auroc"]["prediction_lower"] is not None
+    assert both.metrics["across_sites"]["auroc"] == outside.metrics["across_sites"]["auroc"]
+    stored = both.learner.model_.card.validations
+    assert [(one.role, set(one.names)) for one in stored] == [("external", set(new))]

@@ -31,7 +31,7 @@ from secondsite.learners.base import Model
 from secondsite.learners.development import read_sites
 from secondsite.learners.predictions import predictions_of
 from secondsite.metrics.sample_size import PRECISION
-from secondsite.metrics.validation import Role, Validation
+from secondsite.metrics.validation import Validation
 from secondsite.notices import keep_notices
 from secondsite.report.development import with_threshold_of
 from secondsite.report.participants import participants_at, participants_in
@@ -351,7 +351,7 @@ class _Scoring:
         sites, first, seen = self.at_sites(model)
         if len(first.keys) and first.rejected.all():
             raise InputError(all_rejected(listed(site.name for site in sites)))
-        learned, against, frame = {"The model": seen}, [], first.frame()
+        learned, against, frame = dict[str, list[str]](), [], first.frame()
         for other, name in zip(others, compared[1:], strict=True):
             if other.source is None:
                 raise InputError(
@@ -377,16 +377,16 @@ class _Scoring:
             for name, names in learned.items()
             if names
         ]
-        external = {site.public_digest: site.name for site in sites if site.name not in seen}
-        roles: dict[str, Role] = {site.name: "external" for site in sites if not seen}
-        simulated, limit = [s.name for s in sites if s.simulated], ScoredSites(sites, roles).limit
+        inside, outside = ([s for s in sites if (s.name in seen) is was] for was in (True, False))
+        external = {site.public_digest: site.name for site in outside}
+        scored = ScoredSites.of(inside, outside, "apparent")
+        simulated, roles, limit = [s.name for s in sites if s.simulated], scored.roles, scored.limit
         found = validate_predictions(first, roles, simulated, resamples, limit, against, compared)
         found, earlier = with_threshold_of(model.card, found), model.card.validations
-        inside, outside = (sites, []) if seen else ([], sites)
-        extras.participants = participants_at(inside, outside, None, found, "Sites")
+        extras.participants = participants_at(inside, outside, None, found)
         add_model(extras, model, external, found)
         if model.kind in KEEP_VALIDATIONS:  # it is unchanged, so its earlier validations still hold
-            new = () if seen else model.card.validations
+            new = model.card.validations
             kept = (one for one in earlier if one not in new)
             model.card.validations = (*kept, *new)[-MOST_VALIDATIONS:]
             extras.model = model.to_file()

@@ -284,7 +284,8 @@ def _write_scores(job: Job, exchange: Exchange, file: ModelFile) -> Report:
             notice(f"{name} has {count} notice(s) on its data. They stay in its own log.")
     extras = Extras(title=model.title)
     several, has_sums = len(card.trained_at) > 1, getattr(model, "total", None) is not None
-    extras.add(consortium_supplement(validation, several=several, has_sums=has_sums))
+    if not all(site.drawn for site in card.sites):
+        extras.add(consortium_supplement(validation, several=several, has_sums=has_sums))
     traffic = {"messages": log.messages, "bytes_sent": log.sent_bytes}
     rounds = {"rounds": job.options.rounds} if model.forgets else {}
     masked = isinstance(model, Summable) and len(job.sites) > 1

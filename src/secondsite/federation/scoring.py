@@ -66,6 +66,7 @@ def score(request: Request, model: Trainable, sites: Sources) -> Reply:
     role: Role = "internal test" if tested else "external"
     if tested:
         part = Split.of(site, card.split_seed).test
+        role = "apparent" if card.fitted_whole(part) else role
     else:
         model.check_site(site)
     limits = site.data.limits

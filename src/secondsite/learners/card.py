@@ -322,9 +322,11 @@ class Card:
             "made_by": f"secondsite {__version__}. Research software, not a medical device.",
         }
 
-    def fitted_whole(self, digest: str) -> bool:
-        """Return whether the model was fitted to every patient of the site with this digest."""
-        return any(site.digest == digest and site.whole for site in self.sites)
+    def fitted_whole(self, site: Site) -> bool:
+        """Return whether the model was fitted to every patient of a site, or of the site whose
+        internal test this is."""
+        digest = site.test_of or site.public_digest
+        return any(seen.digest == digest and seen.whole for seen in self.sites)
 
     def has_seen(self, digest: str) -> bool:
         """Return whether the model has learned from the site that has this `public_digest`."""

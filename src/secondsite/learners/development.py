@@ -71,7 +71,7 @@ class Split(Generic[D]):
                 f"{site.name} has no patient in its test part, so it has no internal test.",
                 site.name,
             )
-        return cls(site, train, tune, replace(site, data=test, given_split=None))
+        return cls(site, train, tune, site.as_test(test))
 
     @classmethod
     def without_test(cls, site: Site[D], seed: int, *, tuned: bool) -> "Split[D]":
@@ -83,7 +83,7 @@ class Split(Generic[D]):
             in_tune = split(data.patients, seed, site.given_split) == TUNE
             train, tune = data.select(used & ~in_tune), data.select(in_tune)
         test = data.select(~used)
-        return cls(site, train, tune, replace(site, data=test, given_split=None))
+        return cls(site, train, tune, site.as_test(test))
 
     def whole(self) -> SiteFragment[D]:
         """Return the train and tune parts as one fragment, with the rows that can be trained on."""
@@ -225,8 +225,8 @@ def _require_unseen(
     at_hand = {site.public_digest for site in development}
     if whole := [s.name for s in seen if s.whole and s.drawn and s.digest in at_hand]:
         notice(
-            f"The model was trained on all the patients of {listed(whole)}, so an internal test "
-            "there is not independent, and flatters it."
+            f"The model was trained on all the patients of {listed(whole)}, so it has no internal "
+            "test there, and its scores there are apparent."
         )
     if external and (away := [name for digest, name in known.items() if digest not in at_hand]):
         notice(

@@ -437,7 +437,7 @@ def evaluate(
     if in_folds and not has_alarms(card, cross_validated=True):
         each = predictions, *against
         predictions, *against = (replace(one, threshold=None) for one in each)
-    if held_out is None and any(card.fitted_whole(site.public_digest) for site in scored.sites):
+    if held_out is None and any(map(card.fitted_whole, scored.sites)):
         roles = scored.roles.items()
         scored = replace(scored, roles={n: r if r == "external" else "apparent" for n, r in roles})
     simulated = [site.name for site in scored.sites if site.simulated]

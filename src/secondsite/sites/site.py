@@ -152,6 +152,7 @@ class Site(Generic[D]):
     dictionary: tuple[Entry, ...] = ()  # how each of its columns was read
     predictors: frozenset[str] = frozenset()  # the variables that the user lists, in lower case
     drawn: bool = True  # whether parts are drawn at random; if not, all but its own test is fitted
+    test_of: str = ""  # if it is an internal test, the `public_digest` of the whole site
 
     @cached_property
     def digest(self) -> str:
@@ -173,6 +174,10 @@ class Site(Generic[D]):
             return splits.split(self.data.patients, seed, self.given_split)
         tested = np.zeros(len(self.data), bool) | (self.given_split == splits.TEST)
         return np.where(tested, splits.TEST, splits.TRAIN)
+
+    def as_test(self, data: D) -> Self:
+        """Return the site with only this data, which is its internal test."""
+        return replace(self, data=data, given_split=None, test_of=self.public_digest)
 
     def parts(self, seed: int) -> tuple[D, D, D]:
         """Return the train part, the tune part and the internal test.
