@@ -265,7 +265,33 @@ def test_an_eicu_demo_equals_its_raw_rows(real_data, name):
         rows = rows.assign(taken=rows["respchartoffset"] / 60, known=np.nan, number=number)
         assert_last_values(stays, rows[rows["taken"] >= 0].merge(units), "FiO2", 21, 100)
         return
-    rows = pd.read_csv(folder / "lab.csv.gz").query("labname == 'potassium'")
-    taken, known = (rows[f"labresult{word}offset"] / 60 for word in ("", "revised"))
-    rows = rows.assign(taken=taken, known=known, number=rows["labresult"])
-    assert_last_values(stays, rows[rows["taken"] >= -6].merge(units), "Potassium", 1, 15)
+    for variable, low, high in (("Potassium", 1, 15), ("Lactate", 0.1, 40)):
+        rows = pd.read_csv(folder / "lab.csv.gz").query(f"labname == '{variable.lower()}'")
+        taken, known = (rows[f"labresult{word}offset"] / 60 for word in ("", "revised"))
+        number = rows["labresult"].fillna(rows["labresulttext"].str.lstrip("<>").astype(float))
+        rows = rows.assign(taken=taken, known=known, number=number)
+        assert_last_values(stays, rows[rows["taken"] >= -6].merge(units), variable, low, high)
+
+
+@pytest.mark.parametrize(
+    ("value", "comments", "expected"),
+    [
+        (">150,", "", 150),
+        (",", "<12*.  Verified > 3 times.", 12),
+        ("GREATER THAN 150.5,", "", 150.5),
+        ("___,", "LESS THAN 20 SEC/ML.", 20),
+        ("35,35", ">150.", 35),
+        (",", "Greater than 48 hours old.", None),
+        (",", "Hemolysed. Normal is <35.", None),
+    ],
+)
+def test_a_result_beyond_the_range_of_its_test_is_read_as_the_limit(
+    tmp_path, value, comments, expected
+):
+    files = MIMIC4 | {
+        "hosp/labevents.csv": "subject_id,itemid,charttime,value,valuenum,comments\n"
+        f"1,51275,2153-01-01 09:00:00,{value},{comments}\n4,51275,2160-01-01 09:00:00,30,30,\n"
+    }
+    for name, text in files.items():
+        write(tmp_path / name, text)
+    assert measured(read_site(tmp_path).data, "PTT").get(("3", 1)) == expected

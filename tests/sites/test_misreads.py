@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 import pytest
 from builders import NAN, cohort, prediction_table, records, write
+from linked import measured
 
 import secondsite
 from secondsite import InputError, Regression, Trees, Twin, describe_site, inspect, validate
@@ -281,7 +282,7 @@ def test_only_times_that_lack_a_time_of_day_get_the_notice_on_midnight():
         {"id": "a", "time": times, "variable": ["CRP"] * 3 + ["HR"] * 3, "value": 80}
     )
     for zone in (None, "Europe/Paris"):
-        assert "every time of CRP is midnight" in read(rows, zone=zone)[1]
+        assert "values of CRP are at midnight" in read(rows, zone=zone)[1]
 
 
 def test_a_bare_duration_that_could_be_hours_or_days_is_refused():
@@ -386,7 +387,9 @@ def test_meds_is_read_as_its_specification_allows(tmp_path):
     stays, notices = read(tmp_path)
     assert stays.unit_labels()[:, 0].tolist() == [1, 0]
     assert np.nanmax(column(stays, "Age")) == pytest.approx(60, abs=0.01)
-    assert "every time of CRP is midnight" in notices
+    assert "values of CRP are at midnight" in notices
+    # The window has 48 hours, and the last day's value may be from after its end at noon.
+    assert measured(stays, "CRP") == {(id, h): v for id in stays.ids for h, v in ((12, 3), (36, 2))}
     labels.write_parquet(write(tmp_path / "sepsis/shard_train.parquet", b""))
     with pytest.raises(InputError, match="several tasks: death, sepsis"):
         read(tmp_path)

@@ -8,6 +8,7 @@ month first or with the month's name. benchmarks/dates.py has the comparison.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -23,6 +24,7 @@ LATEST_HOUR = 20_000  # times that start later than this are refused unless `tim
 SERIAL_DATES = 29_221, 120_000  # a spreadsheet's numbers for the years 1980 to 2228
 SERIAL_1970 = 25_569
 FEWEST_MIDNIGHTS = 3
+REST_OF_DAY = 24 - 1 / 60  # hours
 RUN_TOGETHER = 18e6, 23e6  # dates such as 20240131, in the years 1800 to 2299
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
@@ -316,16 +318,43 @@ def serial_hours(days: np.ndarray) -> np.ndarray:
     return _unrounded((days - SERIAL_1970) * 24, UNITS["days"])
 
 
-def at_midnight(hours: np.ndarray) -> bool:
-    """Return whether these hours since 1970 are all at midnight, and too many for chance."""
-    return len(hours) >= FEWEST_MIDNIGHTS and not hours[0] % 24 and not (hours % 24).any()
+def on_the_clock(times: Times, zone: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """Mark the timestamps that are at midnight in `zone`, and those at any other full hour."""
+    if not (times := times.as_dates()).dated:
+        return np.zeros(len(times.hours), bool), np.zeros(len(times.hours), bool)
+    hours = times.hours
+    hours = np.where(np.isnan(hours), hours, local_hours(hours, zone)) if zone else hours
+    midnight = np.rint(hours / 24) * 24 == hours  # quicker than a remainder
+    return midnight, (np.rint(hours) == hours) & ~midnight
+
+
+def has_time_of_day(times: Times, zone: str | None) -> bool:
+    """Return whether any of these is a timestamp that is not at midnight."""
+    dated = times.as_dates().dated
+    return dated and not (on_the_clock(times, zone)[0] | np.isnan(times.hours)).all()
+
+
+def are_dates_alone(midnights: Any, other_full_hours: Any) -> Any:
+    """Tell from these counts whether a variable's midnights stand for dates with no time of day.
+
+    Chance and regular charting give midnight no more often than the other full hours together.
+    """
+    return midnights >= FEWEST_MIDNIGHTS * (1 + other_full_hours)
+
+
+def rest_of_day(times: Times, zone: str | None) -> np.ndarray:
+    """Return the hours from these midnights to 23:59, by when a value of that date was measured."""
+    hours = times.as_dates().hours
+    gained = local_hours(hours + 24, zone) - local_hours(hours, zone) - 24 if zone else 0
+    return np.zeros(len(hours)) + REST_OF_DAY - gained  # the clocks may change in that day
 
 
 def note_midnights(source: str, variables: list[str]) -> None:
     if variables:
         notice(
-            f"{source}: every time of {listed(variables)} is midnight, as if only the date were "
-            "known. The model then sees each value from the start of its day, which may be early."
+            f"{source}: values of {listed(variables)} are at midnight, as if only the date were "
+            "known. So that the model sees none early, they count from the end of their day. If "
+            "they really are known at midnight, give them the time 00:01."
         )
 
 

@@ -10,7 +10,14 @@ from secondsite.sites.records.levels import told_apart, variable_of
 from secondsite.sites.records.raw import RawStays, Readings, Timeline
 from secondsite.sites.records.stays import offsets_of
 from secondsite.tables.names import toml_value
-from secondsite.tables.times import Times, at_midnight, local_hours, note_midnights
+from secondsite.tables.times import (
+    Times,
+    are_dates_alone,
+    has_time_of_day,
+    note_midnights,
+    on_the_clock,
+    rest_of_day,
+)
 
 MAX_STEPS = 20_000  # in one stay: over two years of hours
 MAX_YEARS = 150  # of one record of visits
@@ -361,18 +368,52 @@ def note_dropped_doses(
         )
 
 
-def note_dates_alone(grid: Grid, readings: list[Readings], zone: str | None) -> None:
-    """Give a notice of the variables whose times seem to have no time of day, in `zone`."""
-    raw = grid.raw
-    times = raw.timeline.times.as_dates()
-    if not times.dated or grid.step >= 24:
-        return
-    hours = local_hours(times.hours, zone) if zone else times.hours
-    if not (np.rint(hours / 24) * 24 == hours).any():  # quicker than a remainder
-        return
-    timed = (one for one in readings if not one.static)
-    alone = (o for o in timed if at_midnight(hours[o.rows][~np.isnan(o.values)]))
-    note_midnights(raw.name, list(dict.fromkeys(variable_of(o.name) for o in alone)))
+def with_dates_at_days_end(
+    raw: RawStays, readings: list[Readings], zone: str | None
+) -> list[Readings]:
+    """Move the values that have only a date to the end of that day, in the timeline too.
+
+    At midnight, a model would see its values before they were measured. Nothing moves if the site
+    counts in whole days, as it does if no time at all, or no label's, has a time of day. Call this
+    once the grid is laid out, since the new times must not make a stay longer.
+    """
+    timeline = raw.timeline
+    midnight, full_hour = on_the_clock(timeline.times, zone)
+    if raw.visits or not midnight.any():
+        return readings
+    clocks = [timeline.times, *raw.stay_times.values()]
+    clocks = [raw.step_labels[0].times] if raw.step_labels else clocks
+    if not any(has_time_of_day(times, zone) for times in clocks):
+        return readings
+    places, alone = np.arange(len(midnight)), dict[int, np.ndarray]()  # by place in `readings`
+    kept = np.zeros(len(places), bool)  # the rows that other variables need where they are
+    for at, one in enumerate(readings):
+        if not one.static:
+            filled = ~np.isnan(one.values)
+            rows = places[one.rows][filled & midnight[one.rows]]
+            if are_dates_alone(len(rows), np.count_nonzero(filled & full_hour[one.rows])):
+                alone[at] = rows
+            else:
+                kept[rows] = True
+    if not alone:
+        return readings
+    note_midnights(raw.name, list(dict.fromkeys(variable_of(readings[at].name) for at in alone)))
+    moved = np.unique(np.concatenate(list(alone.values())))
+    copied, new = moved[kept[moved]], places.copy()
+    new[copied] = len(places) + np.arange(len(copied))
+    origin = np.r_[places, copied]
+    times = timeline.times[origin]
+    times.hours[new[moved]] += rest_of_day(timeline.times[moved], zone)
+    raw.timeline = replace(
+        timeline,
+        stay=timeline.stay[origin],
+        times=times,
+        where=lambda row: timeline.where(int(origin[row])),
+    )
+    return [
+        one if one.static else replace(one, rows=(new if at in alone else places)[one.rows])
+        for at, one in enumerate(readings)
+    ]
 
 
 def note_outside(grid: Grid, cells: np.ndarray) -> None:

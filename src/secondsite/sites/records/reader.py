@@ -21,7 +21,7 @@ from secondsite.sites.photos.description import ImageDescription
 from secondsite.sites.records.cohorts import stays_class
 from secondsite.sites.records.description import Description, read_description
 from secondsite.sites.records.dictionary import RATE, Declared, Entry, how_given, merged_entries
-from secondsite.sites.records.grid import Grid, make_grid, note_dates_alone
+from secondsite.sites.records.grid import Grid, make_grid, with_dates_at_days_end
 from secondsite.sites.records.layouts.physionet import CLOCK
 from secondsite.sites.records.layouts.recognise import named_tables, read_raw_stays
 from secondsite.sites.records.levels import Level, variable_of
@@ -293,12 +293,13 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
             f"{raw.name} has no variables. Add a column for each measurement."
             + f" These are left out: {listed(left_out, 4, 100)}." * bool(entries)
         )
+    if not description.stays:  # the dates of linked tables are moved as those are read
+        readings = with_dates_at_days_end(raw, readings, description.zone)
     variables, values = grid.values(readings)
     if raw.timed:
         fill_rates(grid, variables, values, description)
     if raw.visits:
         variables, values = _with_gaps(grid, variables, values)
-    note_dates_alone(grid, readings, description.zone)
     for column in (values[:, at] for at, name in enumerate(variables) if name.upper() == CLOCK):
         if (np.isnan(column) | (column == grid.time)).all():  # count hours with no row too
             column[:] = grid.time

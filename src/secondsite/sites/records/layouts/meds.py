@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from secondsite.errors import InputError, listed
-from secondsite.notices import exclude, notice
+from secondsite.notices import exclude, keep_notices, notice
 from secondsite.sites.records.description import Description
 from secondsite.sites.records.dictionary import RATE
 from secondsite.sites.records.rates import given_as
@@ -26,7 +26,7 @@ from secondsite.tables.reading import (
     require_decodable,
 )
 from secondsite.tables.table import Table
-from secondsite.tables.times import FEWEST_MIDNIGHTS, TimeReader, note_midnights
+from secondsite.tables.times import REST_OF_DAY, TimeReader, are_dates_alone, note_midnights
 
 WINDOW_HOURS = 48.0  # before a prediction time, unless the description gives a length
 MOST_CODES = 200  # the commonest are kept, and any that the model knows
@@ -37,6 +37,7 @@ _SPLITS = {"train": "train", "tuning": "tune", "held_out": "test"}
 _SHARD_WORDS = ("shard", "part", "chunk", "of", "data", "test", "val", "valid", "validation")
 _LABEL_FOLDERS = ("labels", "tasks", "task_labels")
 SEEN = " (seen)"  # ends the name of a code that has no number
+_MIDNIGHT = pl.col("at") % (24 * HOUR_MS) == 0
 _START = r"(^|//|_)START(//|$)"  # a code that has END in this place ends what this one starts
 _RATES = {"code": pl.String, "lasts": pl.Float64}
 PAIRED = 0.9  # with so many ends for each start, every change of a rate is a start and an end
@@ -66,9 +67,10 @@ def read_meds(
     if not (shards := _with_rows(_parquet_files(path / "data"))):
         raise InputError(f"{path} has no event in any shard. Export it again.")
     windows = _windows([labels] if labels else _label_tables(path), shards)
-    parts, present, size, times = [], [], 0, []
+    parts, present, size, alone = [], [], 0, _codes_with_dates_alone(shards)
+    late = (pl.col("code").is_in(alone.implode()) & _MIDNIGHT) * round(REST_OF_DAY * HOUR_MS)
     for shard in shards:
-        events = _events(shard)
+        events = _events(shard).with_columns(pl.col("at") + late)
         here = windows.filter(pl.col("subject").is_in(events["subject"].unique().implode()))
         rates = _rates(events, description)
         events = pl.concat(
@@ -76,8 +78,6 @@ def read_meds(
         )
         parts.append(_within(path, events, here, length, size, rates))
         present.append(here)
-        midnight = pl.col("at") % (24 * HOUR_MS) == 0
-        times.append(events.drop_nulls("at").group_by("code").agg(pl.len(), midnight.all()))
         size += len(parts[-1]) * EVENT_BYTES
     kept = pl.concat(present).unique("id")
     if kept.is_empty():
@@ -91,10 +91,8 @@ def read_meds(
     events = _commonest(
         path, pl.concat(parts), [*known, *description.treatments, *description.rates]
     )
-    by_code = pl.concat(times).group_by("code").agg(pl.col("len").sum(), pl.col("at").all())
     used = events["variable"].unique().str.strip_suffix(SEEN).implode()
-    alone = by_code.filter("at", pl.col("len") >= FEWEST_MIDNIGHTS, pl.col("code").is_in(used))
-    note_midnights(path.name, alone["code"].sort().to_list())
+    note_midnights(path.name, alone.filter(alone.is_in(used)).sort().to_list())
     marks = kept.select("id", time=pl.lit(0.0), variable=pl.lit(BIRTH), value=pl.lit(1.0))
     events = pl.concat(
         [events, marks], how="diagonal"
@@ -106,6 +104,19 @@ def read_meds(
     update = {"length": length, "time_unit": "hours", "ignore": (*description.ignore, BIRTH)}
     tables = (Table(str(path), frame, np.arange(1, len(frame) + 1)) for frame in (events, stays))
     return next(tables), next(tables), description.model_copy(update=update)
+
+
+def _codes_with_dates_alone(shards: list[Path]) -> pl.Series:
+    """Return the codes whose midnights stand for dates, unless no code has a time of day."""
+    each, full_hour = [], (pl.col("at") % HOUR_MS == 0) & ~_MIDNIGHT
+    counts = {"midnights": _MIDNIGHT.sum(), "full": full_hour.sum(), "timed": (~_MIDNIGHT).sum()}
+    for shard in shards:
+        with keep_notices(quietly=True):  # the shard is read again
+            events = _events(shard).drop_nulls("at").filter(pl.col("code") != BIRTH)
+        each.append(events.group_by("code").agg(**counts))
+    codes = pl.concat(each).group_by("code").sum()
+    alone = are_dates_alone(pl.col("midnights"), pl.col("full"))
+    return codes.filter(alone, pl.sum("timed") > 0)["code"]
 
 
 def _subjects(table: Table) -> pl.Series:

@@ -26,6 +26,7 @@ from secondsite.sites.records.description import USUAL_NAMES, Description
 from secondsite.sites.records.dictionary import UNUSED, Entry
 from secondsite.sites.records.grid import SLACK
 from secondsite.sites.records.linked.collecting import Account, Collected, Collector
+from secondsite.sites.records.linked.dates import DatesAlone
 from secondsite.sites.records.linked.items import Items, Meaning, Specimens, plain_code
 from secondsite.sites.records.linked.placing import Placer, Spans, require_unit
 from secondsite.sites.records.linked.settings import Measurements
@@ -41,20 +42,25 @@ from secondsite.sites.records.linked.tables import (
     unmatched,
 )
 from secondsite.sites.records.linked.weights import Weights
-from secondsite.sites.records.stays import Step
+from secondsite.sites.records.stays import VISIT, Step
 from secondsite.sites.selection import NothingLeft, matches
 from secondsite.tables.durations import UNITS
 from secondsite.tables.names import normalised, places_in
 from secondsite.tables.numbers import ParsedNumbers
 from secondsite.tables.sieve import Wanted
 from secondsite.tables.table import MAX_SKIPPED_SHARE, Table
-from secondsite.tables.times import TimeReader, Times, not_a_time
+from secondsite.tables.times import TimeReader, Times, has_time_of_day, not_a_time, note_midnights
 
 MOST_NAMED = 5  # items that are no variable
 FEWEST_ROWS = 20  # a rarer item may be a patient's own text, so no entry quotes it
 LEAST_WITHIN = 0.1  # of the rows that name a stay; with fewer inside it, the times are misread
 
 _REQUIRED = ("key", "time", "end", "date", "value", "unit")
+# A result such as ">182*." or "LESS THAN 20 NG/ML". A comment may follow it, after a stop.
+_LIMIT = (
+    r"(?i)^\s*(?:[<>]=?|[≤≥]|(?:greater|less) than)\s*(-?\d+(?:[.,]\d+)*|\.\d+)"
+    r"\s*(?:%|\w+/\w+)?\*?\s*(?:[.,]?\s*$|[.,]\s)"
+)
 _UNMAPPED, _NO_STAY, _UNTIMED = "an item that is no variable", "no such stay", "no readable time"
 
 
@@ -72,19 +78,29 @@ class MeasurementReader:
     ) -> None:
         description: Description = stays.description
         self.folder, self.source, self.settings = folder, source, settings
-        self.description, self.collector = description, Collector(description, step)
+        self.description, self._stays, self._step = description, stays, step
         self.name = Path(source).name if isinstance(source, str | PathLike) else "measurements"
         self.keys = stays.keys(settings, self.name)
         lookback = np.inf if settings.end else settings.lookback or 0  # see `_place`
         self.placer = Placer(self.name, self.keys, spans, lookback, stays.may_share(settings))
-        self.weights = Weights(self.name, settings, stays)
         self.clock = TimeReader(
             UNITS[settings.time_unit or description.time_unit],
             stays.clock.day_first if settings.day_first is None else settings.day_first,
             settings.zone or description.zone,
         )
         self.items, self._filters = Items(folder, settings, description), RowFilters(settings)
+        # Visits count in whole days, and so do long steps from a start that is only a date.
+        start_is_timed = spans.start and has_time_of_day(spans.start, description.zone)
+        by_hour = step != VISIT and (step < 24 or start_is_timed)
+        self._dates = DatesAlone(self.clock.zone) if by_hour else None
+        self._begin()
+
+    def _begin(self) -> None:
+        """Start to read the table from its first row."""
+        self.collector = Collector(self.description, self._step)
+        self.weights = Weights(self.name, self.settings, self._stays)
         self._known: str | None = None
+        self._text: list[str] = []  # the columns of the setting `text` that the table has
         self._entries: dict[str, Entry] = {}  # by column
         self._specimens: Specimens | None = None
         self._held: list[pl.DataFrame] = []  # values that wait for their specimen's kind
@@ -98,20 +114,14 @@ class MeasurementReader:
 
     def read(self) -> Collected:
         """Return the table's values, with the notices and exclusions that are still to be given."""
-        of_chunks, exclusions = list[str](), list[Exclusion]()
-        with closing(self.folder.in_chunks(self.source, self.name, self._wanted)) as chunks:
-            while True:
-                with keep_notices(quietly=True):
-                    if (table := next(chunks, None)) is None:
-                        break
-                    if not self._entries:
-                        self._find_columns(table)
-                    self._read_chunk(table)
-                    of_chunks += kept_notices()
-                    exclusions += kept_exclusions()
+        of_chunks, exclusions = self._read_chunks()
+        if self._dates and self._dates.settle():
+            self._begin()
+            of_chunks, exclusions = self._read_chunks()
         with keep_notices(quietly=True):
             for message in _summed(of_chunks):
                 notice(message)
+            self._note_dates_alone()
             if self._specimens and self._held:
                 self._judge_specimens(self._specimens)
             self._account()
@@ -124,6 +134,41 @@ class MeasurementReader:
         account = Account(self.name, long, tallies, entries, ignored, notices, exclusions)
         return Collected(values, account)
 
+    def _read_chunks(self) -> tuple[list[str], list[Exclusion]]:
+        """Read all the rows, and return the notices and the exclusions that the chunks give."""
+        notices, exclusions = list[str](), list[Exclusion]()
+        with closing(self.folder.in_chunks(self.source, self.name, self._wanted)) as chunks:
+            while True:
+                with keep_notices(quietly=True):
+                    if (table := next(chunks, None)) is None:
+                        return notices, exclusions
+                    if not self._entries:
+                        self._find_columns(table)
+                    self._read_chunk(table)
+                    notices += kept_notices()
+                    exclusions += kept_exclusions()
+
+    def _at_days_end(self, role: str, table: Table, times: Times) -> Times:
+        """Move the times of any item that has only dates.
+
+        In a wide table, a row's item is the first variable that it has a value of.
+        """
+        if not (self._dates and times.dated):
+            return times
+        if self.settings.item:
+            return self._dates.moved(role, table.text(table.require(self.settings.item)), times)
+        items = pl.repeat("", len(table), eager=True)
+        for column, meaning in reversed(self._wide_columns(table)):
+            items = items.set(table.categories(column).is_not_null(), meaning.variable)
+        return self._dates.moved(role, items, times)
+
+    def _note_dates_alone(self) -> None:
+        for role, items in self._dates.found.items() if self._dates else ():
+            if self.settings.item:
+                items = {found.variable for item in items if (found := self.items.meaning(item))}
+            column = f" ({self._known})" * (role == "known")
+            note_midnights(f"{self.name}{column}", sorted(filter(None, items)))
+
     @property
     def _named_columns(self) -> dict[str, str]:
         """The role of each column that the settings name, but for the variables of a wide table."""
@@ -131,6 +176,7 @@ class MeasurementReader:
         roles = dict.fromkeys([*table.filter, *table.exclude], "filter")
         if specimen:
             roles |= dict.fromkeys(filter(None, (specimen.key, specimen.value)), "specimen")
+        roles |= dict.fromkeys(table.text, "text")
         roles |= dict.fromkeys(table.stopped, "stopped") | dict.fromkeys(table.weight, "weight")
         named = table.model_dump(include={*_REQUIRED, "known", "item"})
         return roles | {column: role for role, column in named.items() if column}
@@ -160,6 +206,8 @@ class MeasurementReader:
         self.weights.require_columns(table)
         if settings.known and has_column(settings, self.name, table.find, settings.known):
             self._known = table.require(settings.known)
+        present = (c for c in settings.text if has_column(settings, self.name, table.find, c))
+        self._text = [table.require(name) for name in present]
         self._specimens = Specimens.of(settings, table)
         why = "no setting names it" if settings.item else NOT_LISTED
         self._entries = {name: Entry(name, self.name, UNUSED, why) for name in table.cells.columns}
@@ -195,6 +243,7 @@ class MeasurementReader:
             self._lost[f"the filter on {column}"] += int((kept & ~passes).sum())
             kept &= passes
         if settings.value:
+            table = _with_limits(table, table.require(settings.value), self._text)
             empty = kept & table.categories(table.require(settings.value)).is_null().to_numpy()
             empty &= ~self._stopped(table)
             self._lost["no value"] += int(empty.sum())
@@ -222,7 +271,7 @@ class MeasurementReader:
 
     def _place(self, table: Table, key: np.ndarray) -> None:
         """Hand over the rows that lie within a stay. `key` is as in `Placer.place`."""
-        times, spans = self._times(table), self.placer.spans
+        times, spans = self._at_days_end("time", table, self._times(table)), self.placer.spans
         if not len(timed := np.flatnonzero(~np.isnan(times.hours))):
             return
         rows, stay, hours = self.placer.place(key[timed], times[timed])
@@ -247,7 +296,7 @@ class MeasurementReader:
             self._hand_over(table.take(rows), pl.DataFrame({"stay": stay, "hours": hours}))
 
     def _hours_in(
-        self, table: Table, column: str, stay: np.ndarray
+        self, role: str, table: Table, column: str, stay: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return a second column of times as hours of these stays, and its unreadable rows."""
         times, wrong = self.clock.read(table, column)
@@ -256,14 +305,15 @@ class MeasurementReader:
         if times.dated != self._dated:
             raise InputError(
                 f"{table.source}: one of {column} and {self.settings.time} has dates, and the "
-                f"other has none. Give {self._entries[column].type} as a column of the same kind "
+                f"other has none. Give {role} as a column of the same kind "
                 "as the times."
             )
+        times = self._at_days_end(role, table, times)
         return self.placer.spans.since_start(times, stay, self.name), wrong
 
     def _ends(self, table: Table, end: str, stay: np.ndarray) -> np.ndarray:
         """Return the hour at which each row's rate ends, which is NaN if the row gives none."""
-        until, wrong = self._hours_in(table, column := table.require(end), stay)
+        until, wrong = self._hours_in("end", table, column := table.require(end), stay)
         if len(wrong):  # to skip it would let the rate run on
             raise not_a_time(table, column, wrong[0])
         return until
@@ -313,7 +363,7 @@ class MeasurementReader:
         self, table: Table, column: str, stay: np.ndarray, hours: np.ndarray
     ) -> np.ndarray:
         """Return the hour from which each value counts, which is NaN if it cannot be read."""
-        known, wrong = self._hours_in(table, column, stay)
+        known, wrong = self._hours_in("known", table, column, stay)
         self._never_known += int(np.isnan(known).sum()) - len(wrong)
         hours = np.fmax(hours, known)
         if len(wrong):
@@ -457,6 +507,19 @@ class MeasurementReader:
                     f"{self.name}: {setting} names {name!r}, which is not one of its variables. "
                     f"{suggestion(name, sorted(found))}"
                 )
+
+
+def _with_limits(table: Table, column: str, texts: list[str]) -> Table:
+    """Fill each empty cell of a column with the first limit that the columns of text give."""
+    if not texts or not len(empty := table.categories(column).is_null().arg_true().to_numpy()):
+        return table
+    rows = table.take(empty)
+    each = (rows.text(name).str.extract(_LIMIT) for name in texts)
+    limits = pl.select(pl.coalesce(*each)).to_series()
+    if not limits.count():
+        return table
+    filled = table.text(column).clone().scatter(empty, limits)
+    return replace(table, cells=table.cells.with_columns(filled))
 
 
 def _summed(messages: list[str]) -> list[str]:

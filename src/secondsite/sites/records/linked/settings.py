@@ -92,6 +92,7 @@ class Measurements(_Table):
     lookback: Hours | None = None
     item: str | None = None  # this and `value` make it a long table
     value: str | None = None
+    text: Words = ()  # columns that may give a limit, such as >150, where `value` is empty
     unit: str | None = None
     dictionary: Dictionary | None = None
     specimen: Specimen | None = None
@@ -118,7 +119,7 @@ class Measurements(_Table):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if bool(self.item) != bool(self.value) or (
-            not self.item and (self.unit or self.dictionary or self.specimen)
+            not self.item and (self.unit or self.text or self.dictionary or self.specimen)
         ):
             raise ValueError("a long table needs both item and value")
         listed = {name.casefold() for name in self.variables}
