@@ -18,7 +18,7 @@ from secondsite.learners.options import (
     TreesOptions,
     TwinOptions,
 )
-from secondsite.learners.predictions import checked_sites
+from secondsite.learners.predictions import checked_sites, table_order
 from secondsite.learners.record import GIVEN
 from secondsite.notices import keep_notices
 
@@ -73,8 +73,8 @@ class Twin(TwinOptions, _Network):
         Returns:
             An array of shape (rows, state).
         """
-        model = self._model
-        return np.concatenate([model.states(site.data) for site in checked_sites(model, sites)])
+        read = list(checked_sites(self._model, sites))
+        return np.concatenate([self._model.states(site.data) for site in read])[table_order(read)]
 
     def forecast(self, site: Sources, **arguments: Any) -> pl.DataFrame:
         """Return the forecast at a site, in a frame with the columns of forecast.csv.

@@ -1,7 +1,8 @@
 import re
 
+import numpy as np
 import pytest
-from builders import records, write
+from builders import cohort, records, write
 
 import secondsite
 from secondsite import InputError, predict
@@ -44,3 +45,19 @@ def test_a_notebook_shows_tables(trained, hospitals):
     )
     for result, heading in zip(results, ("alarm", "lower", "Read as"), strict=True):
         assert re.search(rf"<table.*<th[^>]*>{heading}<", result._repr_html_(), re.DOTALL)
+
+
+@pytest.mark.parametrize("in_shards", [False, True])
+def test_risks_keep_the_order_of_the_table(tmp_path, monkeypatch, in_shards):
+    rng = np.random.default_rng(0)
+    rows = cohort(600, 3).with_columns(id=rng.permutation(600)).sample(600, shuffle=True, seed=0)
+    model = secondsite.Regression().fit(rows)
+    if in_shards:
+        monkeypatch.setattr("secondsite.sites.records.shards.LARGE_CELLS", 1)
+        monkeypatch.setattr("secondsite.sites.records.shards.SHARD_CELLS", 1500)
+    rows.write_csv(tmp_path / "rows.csv")
+    found = model.predict_risks(tmp_path / "rows.csv")
+    assert found["id"].cast(int).equals(rows["id"])
+    np.testing.assert_allclose(found["risk"], model.predict_proba(rows)[:, 1], atol=1e-5)
+    halves = model.predict_risks([rows.tail(300).drop("id"), rows.head(300).drop("id")])
+    np.testing.assert_allclose(halves["risk"], np.roll(found["risk"], 300), atol=1e-5)

@@ -80,7 +80,8 @@ def test_the_risks_and_the_model_are_those_of_training_by_hand(tmp_path):
         return (
             Regression()
             .fit(ROWS.filter(pl.col("site").is_in(list(sites))))
-            .predict_risks(last)["risk"]
+            .predict_risks(last)
+            .sort("id")["risk"]
         )
 
     np.testing.assert_allclose(

@@ -11,7 +11,7 @@ from secondsite.errors import InputError, require_range
 from secondsite.learners.abilities import AnyHorizon
 from secondsite.learners.base import Model
 from secondsite.learners.linear_head import imported_head
-from secondsite.learners.predictions import predictions_for
+from secondsite.learners.predictions import checked_sites, predictions_for
 from secondsite.learners.registry import is_equation, load, name_of
 from secondsite.notices import keep_notices, notice
 from secondsite.report.results import PredictionFile
@@ -77,7 +77,8 @@ def predict(
     loaded = open_model(model, site, positive, device)
     if horizon is not None:
         set_horizon(loaded, horizon)
-    frame = predictions_for(loaded, site, by, partial(require_one_meaning, loaded, horizon)).frame()
+    check = partial(require_one_meaning, loaded, horizon)
+    frame = predictions_for(loaded, checked_sites(loaded, site, by), check).frame()
     if path:
         write_files({path: csv_chunks(frame)})
     return PredictionFile(path, frame)

@@ -26,7 +26,7 @@ from secondsite.learners.base import Model
 from secondsite.learners.card import Card, label_name
 from secondsite.learners.fit import fit, read_for, with_tests, without_tests
 from secondsite.learners.options import TrainOptions, options_of, setting_docs
-from secondsite.learners.predictions import predictions_for
+from secondsite.learners.predictions import checked_sites, predictions_for, table_order
 from secondsite.learners.site_checks import counts_in_words, unlearned
 from secondsite.notices import keep_notices, kept_notices
 from secondsite.progress import hide_progress
@@ -71,12 +71,15 @@ class FittedModel:
     def predict_risks(self, sites: Sources, *, by: str | Sequence[str] = ()) -> pl.DataFrame:
         """Return the risks at some sites, in a frame with the columns of predictions.csv.
 
+        The patients, stays or photographs keep the order of their table.
+
         Args:
             sites: A path, a data frame or the result of `describe_site`; or a list or a dict of
                 them. They need not have labels.
             by: A column to copy into the predictions, or a list of them.
         """
-        return predictions_for(self._model, sites, by).frame()
+        read = list(checked_sites(self._model, sites, by))
+        return predictions_for(self._model, read).frame()[table_order(read)]
 
     @checked
     @keep_notices()

@@ -1,8 +1,10 @@
 """A model's risks at a site, as the rows of predictions.csv and as a sample to measure."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import count
+from typing import Any, cast
 
 import numpy as np
 import polars as pl
@@ -19,30 +21,44 @@ from secondsite.sites.predictions.table import REJECTED, Predictions, all_reject
 from secondsite.sites.site import D, Site, with_distinct_names
 from secondsite.sites.sources import read_each, subgroup_columns
 
+MOST_LINES = 2**40  # more than any table has
+
 
 def checked_sites(model: Model, sites: Sources, by: str | Sequence[str] = ()) -> Iterator[Site]:
     """Read some sites, which need not have labels, and yield each once the model has checked it."""
-    if not (found := with_distinct_names(read_each(model.reader(subgroup_columns(by)), sites))):
+    reader, lines_before = model.reader(subgroup_columns(by)), count(0, MOST_LINES)
+
+    def read(source: Any) -> list[Site]:  # as if the sources were one table, in the order given
+        start = next(lines_before)
+        return [
+            replace(s, lines=start + (np.arange(len(s.data)) if s.lines is None else s.lines))
+            for s in reader(source)
+        ]
+
+    if not (found := with_distinct_names(read_each(read, sites))):
         raise InputError("No site was given. Name at least one.")
     for site in found:
         model.check_site(site)
         yield site
 
 
-def predictions_for(
-    model: Model,
-    sites: Sources,
-    by: str | Sequence[str],
-    check: Callable[[Site], None] = lambda _: None,
-) -> Predictions:
-    """Read some sites, which need not have labels, and return the model's predictions there.
+def table_order(sites: Sequence[Site]) -> np.ndarray:
+    """Return the indices that put the rows of `checked_sites` in the order of the user's tables.
 
-    `check` may refuse a site once it has been read.
+    Whoever then puts the risks beside a cohort table gives each patient their own.
     """
+    lines = [np.repeat(cast(np.ndarray, site.lines), site.data.lengths) for site in sites]
+    return np.argsort(np.concatenate(lines), kind="stable")
+
+
+def predictions_for(
+    model: Model, sites: Iterable[Site], check: Callable[[Site], None] = lambda _: None
+) -> Predictions:
+    """Return the model's predictions at some `checked_sites`, any of which `check` may refuse."""
     parts = []
     if model.card.threshold is not None and model.card.alarm_threshold is None:
         notice("No alarm threshold has been chosen for this model, so it gives only risks.")
-    for site in checked_sites(model, sites, by):
+    for site in sites:
         check(site)
         if site.simulated or model.card.simulated:
             notice("These risks rest on simulated data.")
@@ -122,9 +138,9 @@ def accepted_parts(
         counts[site.name] += int((out & ~np.isnan(part.label_matrix).all(1)).sum())
     if all(out.all() for out in rejected):
         raise InputError(all_rejected(listed(counts)))
-    for name, count in (+counts).items():
-        exclude(f"For {use}", REJECTED, count, "image")
-        notice(f"{name}: {count:,} photograph(s) are left out of {use}, since they are {REJECTED}.")
+    for name, lost in (+counts).items():
+        exclude(f"For {use}", REJECTED, lost, "image")
+        notice(f"{name}: {lost:,} photograph(s) are left out of {use}, since they are {REJECTED}.")
     return [part.select(~out) for part, out in zip(parts, rejected, strict=True)]
 
 

@@ -71,7 +71,7 @@ class Overlap(Generic[D]):
                 new = ~patients.is_in(patients.filter(matches != _NONE).implode()).to_numpy()
                 lost[site.name] = int((~new).sum())
                 exclude(site.source, f"the same {content} as at {where}", lost[site.name], unit)
-                site = replace(site, data=site.data.select(new), given_split=None)
+                site = replace(site, data=site.data.select(new), given_split=None, lines=None)
             kept += [site] if len(site.data) else []
         if not kept:
             raise InputError(

@@ -179,4 +179,5 @@ def _halved(whole: Site[D], parts: pl.Series) -> Iterator[tuple[str, Site[D]]]:
 def _part(whole: Site[D], chosen: np.ndarray) -> Site[D]:
     data = whole.data if chosen.all() else whole.data.select(chosen)
     split = None if whole.given_split is None else whole.given_split[chosen]
-    return replace(whole, data=data, given_split=split)
+    lines = None if whole.lines is None else whole.lines[chosen]
+    return replace(whole, data=data, given_split=split, lines=lines)

@@ -53,6 +53,11 @@ class Data(ABC):
         """The (N, K) labels, with NaN where one is unknown."""
 
     @property
+    def lengths(self) -> np.ndarray:
+        """How many of the N rows each unit gives."""
+        return np.ones(len(self), np.int64)
+
+    @property
     def hours(self) -> np.ndarray | None:
         """The (N,) hour of the stay at each row, or None for data that is not on a grid."""
         return None
@@ -152,6 +157,7 @@ class Site(Generic[D]):
     dictionary: tuple[Entry, ...] = ()  # how each of its columns was read
     predictors: frozenset[str] = frozenset()  # the variables that the user lists, in lower case
     drawn: bool = True  # whether parts are drawn at random; if not, all but its own test is fitted
+    lines: np.ndarray | None = None  # each unit's first line in its table, if they were sorted
     test_of: str = ""  # if it is an internal test, the `public_digest` of the whole site
 
     @cached_property
@@ -177,7 +183,7 @@ class Site(Generic[D]):
 
     def as_test(self, data: D) -> Self:
         """Return the site with only this data, which is its internal test."""
-        return replace(self, data=data, given_split=None, test_of=self.public_digest)
+        return replace(self, data=data, given_split=None, lines=None, test_of=self.public_digest)
 
     def parts(self, seed: int) -> tuple[D, D, D]:
         """Return the train part, the tune part and the internal test.

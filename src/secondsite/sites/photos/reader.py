@@ -1,7 +1,7 @@
 """Read sites of photographs from a path, a data frame or a description."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -94,6 +94,7 @@ class PhotoReader:
         )
         simulated = description.simulated or roles["id"].str.contains(SIMULATED_ID).any()
         whole = Site(name, source, photos, simulated, split, listing.layout)
+        whole = replace(whole, lines=np.arange(len(photos)))
         sites = roles["site"] if roles["site"].count() else None
         return cut_into_sites(whole, usable, site_names(sites, description.columns.site, name))
 

@@ -64,6 +64,7 @@ class RawStays:
     attributes: dict[str, pl.Series] = field(default_factory=dict)
     # Each stay's start, end, event time and prediction time, where they are given, each (S,).
     stay_times: dict[str, Times] = field(default_factory=dict)
+    lines: np.ndarray | None = None  # (S,) each stay's first line in the main table
     timed: bool = True  # if not, it is a cohort table, and each row is a stay at hour 0
     visits: bool = False  # whether each of its times is a step
     images: pl.Series | None = None  # (N,) the name of the photograph in each row of the timeline

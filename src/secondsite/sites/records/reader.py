@@ -229,6 +229,7 @@ class StayReader:
         split = _given_split(raw, stays, present)
         simulated = description.simulated or stays.ids.str.starts_with(SIMULATED_ID).any()
         whole = Site(name, source, stays, simulated, split, raw.layout, tuple(raw.dictionary))
+        whole = replace(whole, lines=None if raw.lines is None else raw.lines[present])
         cuts = {"period": _periods(raw, grid.start_hours, description)}
         cuts["site"] = raw.attributes.get("site")
         found = {key: names.filter(present) for key, names in cuts.items() if names is not None}

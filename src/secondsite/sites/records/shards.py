@@ -397,7 +397,10 @@ def _write_entry(description: Description, read: ReadShard, entry: Path) -> None
         found, tallies = _read_shards(description, read, entry / SCRATCH)
         notices, exclusions = given_notices(), kept_exclusions()
     sites = [one.site for one in found]
-    given = ({"id": one.site.data.ids, "split": one.site.given_split, **one.cuts} for one in found)
+    given = (
+        {"id": site.data.ids, "split": site.given_split, "line": site.lines, **one.cuts}
+        for site, one in zip(sites, found, strict=True)
+    )
     by_stay = pl.concat(pl.DataFrame({k: v for k, v in g.items() if v is not None}) for g in given)
     by_stay, source = by_stay.with_row_index().sort("id", maintain_order=True), sites[0].source
     stays, values = merged([site.data for site in sites], by_stay["index"].to_numpy(), source)
@@ -447,8 +450,8 @@ def _load(entry: Path) -> tuple[UncutSite, _About]:
         stays["too_short"].to_numpy(),
         steps["follow_up"].to_numpy() if "follow_up" in steps.columns else None,
     )
-    split = stays["split"].to_numpy() if "split" in stays.columns else None
-    site = Site("", "", data, about.simulated, split, about.layout, about.dictionary)
+    split, lines = (stays[key].to_numpy() if key in stays else None for key in ("split", "line"))
+    site = Site("", "", data, about.simulated, split, about.layout, about.dictionary, lines=lines)
     cuts: dict[str, pl.Series] = {
         key: stays[key] for key in ("period", "site") if key in stays.columns
     }

@@ -83,7 +83,7 @@ class JoinedTables(RoleColumns):
         )
         if not self.timed:
             raw.layout, raw.timed = "a cohort table", False
-        raw.grid_notices = self.grid_notices
+        raw.grid_notices, raw.lines = self.grid_notices, self.main.first_lines(len(self.ids))
         self.read_roles(raw)
         self._read_labels(raw)
         raw.attributes |= {name: self.attribute(name) for name in wanted}

@@ -44,6 +44,12 @@ class StayRows:
         times = self.times or Times(np.zeros(len(self.stay)))
         return Timeline(self.stay, times, places.where, places.tolerate)
 
+    def first_lines(self, stays: int) -> np.ndarray:
+        """Return the (S,) line of the table at which each stay first appears."""
+        lines = np.full(stays, np.iinfo(np.int64).max)
+        np.minimum.at(lines, self.stay, self.table.lines.astype(np.int64))
+        return lines
+
     def first(self, cells: pl.Series, stays: int) -> pl.Series:
         """Return the (S,) earliest value of each stay in a column."""
         return first_values(cells, self.stay, self.timeline().times.hours, stays)

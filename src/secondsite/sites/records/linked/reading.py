@@ -42,6 +42,7 @@ def read_linked(
     require_encoding_applies((folder.source(f, optional=True) for f in files), folder.encoding)
     layout = description.published or "several tables"
     raw = RawStays(name, layout, stays.ids, stays.main.timeline(), [])
+    raw.lines = stays.main.first_lines(len(stays.ids))
     stays.read_roles(raw)
     for role, times in () if description.has_time_unit else raw.stay_times.items():
         if role in ("start", "end"):
