@@ -17,6 +17,7 @@ _MODULES = {
     "commands.export": ["export"],
     "commands.forecast": ["follow", "forecast"],
     "commands.inspect": ["describe", "inspect"],
+    "commands.monitor": ["monitor"],
     "commands.plan": ["plan"],
     "commands.predict": ["predict"],
     "commands.prune": ["prune"],
@@ -42,6 +43,7 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from secondsite.commands.forecast import forecast as forecast
     from secondsite.commands.inspect import describe as describe
     from secondsite.commands.inspect import inspect as inspect
+    from secondsite.commands.monitor import monitor as monitor
     from secondsite.commands.plan import plan as plan
     from secondsite.commands.predict import predict as predict
     from secondsite.commands.prune import prune as prune

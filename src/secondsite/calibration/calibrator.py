@@ -17,7 +17,7 @@ import numpy as np
 import scipy
 from pydantic import Field
 
-from secondsite.metrics.calibration import EXACT, Calibration, logistic_loss, require_slope
+from secondsite.metrics.calibration import EXACT, Calibration, clipped, logistic_loss, require_slope
 from secondsite.metrics.estimate import Undefined, require_both_outcomes
 from secondsite.metrics.meta_analysis import Pooled
 from secondsite.metrics.newton import MOST_PASSES, TOLERANCE, bounded_step, newton
@@ -35,7 +35,7 @@ USUAL_SITES = 3  # a measured spread is averaged with the usual one, which count
 MOST_EXPECTED = 10  # if this many patients should have had the event and none has, a label is wrong
 
 Calibrations = tuple[Calibration, ...]  # one for each of a head's K outputs
-Loss = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]  # as `log_loss` is
+Loss = Callable[..., np.ndarray]  # as `log_loss` is
 
 
 def calibrated(logits: np.ndarray, calibrations: Sequence[Calibration]) -> np.ndarray:
@@ -44,45 +44,72 @@ def calibrated(logits: np.ndarray, calibrations: Sequence[Calibration]) -> np.nd
     return intercepts + slopes * logits
 
 
-def risks_of(task: Task, logits: np.ndarray) -> np.ndarray:
-    """Turn (N, K) logits into risks, by the softmax for classes and otherwise by the sigmoid."""
+def risks_of(task: Task, logits: np.ndarray, of_hazard: bool = False) -> np.ndarray:
+    """Turn (N, K) logits into risks, by the softmax for classes and otherwise by the sigmoid.
+
+    With `of_hazard`, they are log cumulative hazards instead.
+    """
+    if of_hazard:
+        return -np.expm1(-np.exp(logits.clip(max=30)))
     return scipy.special.softmax(logits, 1) if task == "classes" else scipy.special.expit(logits)
 
 
-def log_loss(labels: np.ndarray, logits: np.ndarray, beta: np.ndarray) -> np.ndarray:
+def scores_of(task: Task, risks: np.ndarray, of_hazard: bool) -> np.ndarray:
+    """Return the logits of (N, K) risks, or their log cumulative hazards."""
+    risks = clipped(risks)
+    if of_hazard:
+        return np.log(-np.log1p(-risks))
+    return np.log(risks) if task == "classes" else scipy.special.logit(risks)
+
+
+def log_loss(
+    labels: np.ndarray, logits: np.ndarray, beta: np.ndarray, weights: np.ndarray | None = None
+) -> np.ndarray:
     """Return the loss, its gradient and its Hessian in one array, for a slope and K intercepts.
 
     The labels and logits are (N, K). One column is an event against none, and several are classes.
     """
-    loss, p = _loss_and_risks(labels, beta[1:] + beta[0] * logits)
-    residuals, along = p - labels, p * (logits - (p * logits).sum(1, keepdims=True))
+    loss, p = _loss_and_risks(labels, beta[1:] + beta[0] * logits, weights)
+    residuals, weighed = p - labels, p
+    if weights is not None:
+        residuals, weighed = weights[:, None] * residuals, weights[:, None] * p
+    along = weighed * (logits - (p * logits).sum(1, keepdims=True))
     hessian = np.empty((len(beta), len(beta)))
     hessian[0] = hessian[:, 0] = np.r_[np.vdot(along, logits), along.sum(0)]
-    hessian[1:, 1:] = np.diag(p.sum(0)) - p.T @ p
+    hessian[1:, 1:] = np.diag(weighed.sum(0)) - weighed.T @ p
     return np.r_[loss, np.vdot(residuals, logits), residuals.sum(0), hessian.ravel()]
 
 
-def log_log_loss(labels: np.ndarray, scores: np.ndarray, beta: np.ndarray) -> np.ndarray:
+def log_log_loss(
+    labels: np.ndarray, scores: np.ndarray, beta: np.ndarray, weights: np.ndarray | float = 1.0
+) -> np.ndarray:
     """Return the same for one event, whose (N, 1) scores are log cumulative hazards."""
     y, x = labels[:, 0], np.column_stack([scores, np.ones(len(scores))])
     hazard = np.exp((x @ beta).clip(-30, 30))
     risk = -np.expm1(-hazard)
     ratio = hazard * np.exp(-hazard) / risk  # the derivative of the log risk
-    first = np.where(y == 1, -ratio, hazard)
-    second = np.where(y == 1, ratio * (hazard / risk - 1), hazard)
-    return np.r_[
-        np.where(y == 1, -np.log(risk), hazard).sum(), first @ x, (x.T * second @ x).ravel()
-    ]
+    loss, first, second = (
+        weights * np.where(y == 1, of_event, hazard)
+        for of_event in (-np.log(risk), -ratio, ratio * (hazard / risk - 1))
+    )
+    return np.r_[loss.sum(), first @ x, (x.T * second @ x).ravel()]
 
 
-def _loss_and_risks(labels: np.ndarray, logits: np.ndarray) -> tuple[float, np.ndarray]:
-    if labels.shape[1] == 1:
+def _loss_and_risks(
+    labels: np.ndarray, logits: np.ndarray, weights: np.ndarray | None = None
+) -> tuple[float, np.ndarray]:
+    if labels.shape[1] == 1 and weights is None:
         return logistic_loss(labels, logits)
-    log_p = scipy.special.log_softmax(logits, axis=1)
-    return -np.vdot(labels, log_p), np.exp(log_p)
+    if labels.shape[1] == 1:
+        losses, p = np.logaddexp(0, logits) - labels * logits, scipy.special.expit(logits)
+    else:
+        log_p = scipy.special.log_softmax(logits, axis=1)
+        losses, p = -labels * log_p, np.exp(log_p)
+    return (losses if weights is None else weights @ losses).sum(), p
 
 
-def _unpacked(sums: np.ndarray, size: int) -> tuple[float, np.ndarray, np.ndarray]:
+def unpacked(sums: np.ndarray, size: int) -> tuple[float, np.ndarray, np.ndarray]:
+    """Split the result of `log_loss` for this many parameters into its three parts."""
     return sums[0], sums[1 : 1 + size], sums[1 + size :].reshape(size, size)
 
 
@@ -125,6 +152,33 @@ def refit(
     return _each_outcome(task, labels.shape[1], fit)
 
 
+def refit_to_count(
+    scores: np.ndarray, events: int, patients: int, spread: "Spread | None", of_hazard: bool
+) -> Calibration:
+    """Fit an intercept to a count of events among patients who are like those with these scores.
+
+    The count is binomial in their mean risk. With a `spread`, the fit is shrunk as `refit`'s is.
+    """
+    if not spread and events in (0, patients):
+        raise Undefined("all the patients have the same outcome")
+    scores = np.quantile(scores, (np.arange(1000) + 0.5) / 1000) if len(scores) > 1000 else scores
+
+    def loss(shift: float) -> float:
+        risk = clipped(risks_of("binary", scores + shift, of_hazard).mean())
+        prior = np.log1p(shift**2 / ((FREEDOM - 2) * spread.intercept**2)) if spread else 0
+        return (
+            (FREEDOM + 1) / 2 * prior
+            - events * np.log(risk)
+            - (patients - events) * np.log1p(-risk)
+        )
+
+    near = min(np.arange(-12, 12, 0.1), key=loss)  # the prior's tails can give a second mode
+    found = scipy.optimize.minimize_scalar(
+        loss, bounds=(near - 0.1, near + 0.1), options={"xatol": 1e-9}
+    )
+    return Calibration(float(found.x))
+
+
 def refit_from_totals(
     task: Task, outcomes: int, total: Callable[[list[int], np.ndarray], np.ndarray], *, slope: bool
 ) -> Calibrations:
@@ -164,7 +218,7 @@ def temperature(task: Task, labels: np.ndarray, logits: np.ndarray) -> Calibrati
     y, z = (table[known].reshape(-1, width).astype(np.float64) for table in (labels, logits))
 
     def derivatives(slope: np.ndarray) -> tuple[float, np.ndarray]:
-        loss, gradient, hessian = _unpacked(log_loss(y, z, np.r_[slope, [0] * width]), 1 + width)
+        loss, gradient, hessian = unpacked(log_loss(y, z, np.r_[slope, [0] * width]), 1 + width)
         step = bounded_step(gradient[:1], hessian[:1, :1], TEMPERATURES[1])
         return loss, np.clip(slope + step, *TEMPERATURES) - slope
 
@@ -233,7 +287,7 @@ def _maximum_likelihood(
     free = slice(0 if slope else 1, None)
 
     def derivatives(beta: np.ndarray) -> tuple[float, np.ndarray]:
-        loss, gradient, hessian = _unpacked(sums(beta), len(beta))
+        loss, gradient, hessian = unpacked(sums(beta), len(beta))
         hessian[1:, 1:] += len(intercepts) > 1  # holds the classes' mean intercept, which is free
         if slope and np.linalg.cond(hessian) > 1e10:
             return loss, beta * np.nan
@@ -304,7 +358,7 @@ def _posterior_mode(
 
     def derivatives(theta: np.ndarray) -> tuple[float, np.ndarray]:
         beta = np.r_[np.exp(theta[0]), centre + theta[1:]]
-        loss, gradient, hessian = _unpacked(weight * sums(labels, centred, beta), len(beta))
+        loss, gradient, hessian = unpacked(weight * sums(labels, centred, beta), len(beta))
         chain = np.r_[beta[0], np.ones(len(centre))]  # the derivative of beta by theta
         gradient, hessian = gradient * chain, hessian * np.outer(chain, chain)
         hessian[0, 0] += gradient[0]

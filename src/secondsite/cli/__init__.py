@@ -55,6 +55,7 @@ COMMANDS = {
     "plan": Command("plan", "run east --at 12 --budget 4 --out plans"),
     "prune": Command("prune", "run north south --external east --out pruned"),
     "recalibrate": Command("recalibrate", "run east --out at-east"),
+    "monitor": Command("monitor", "run east --delay 30d --out at-east"),
     "explain": Command("explain", "pruned east --out maps"),
     "export": Command("export", "run --out calculator.html"),
     "validate": Command(

@@ -14,15 +14,16 @@ import polars as pl
 
 from secondsite.arguments import MAX_SEED, RESAMPLES, HoldsModel, Label, Place, Sources, checked
 from secondsite.calibration.calibrator import Calibrations, Spread
+from secondsite.commands.event_count import EventCount
 from secondsite.commands.predict import open_model
 from secondsite.commands.validate import EQUATION, codes, equation_file, report_limit
-from secondsite.errors import InputError, listed, require_range, suggestion
+from secondsite.errors import InputError, listed, require_range
 from secondsite.experiments.validation import simulated_sites, validate_predictions
 from secondsite.learners.abilities import Forecaster
 from secondsite.learners.base import Model
 from secondsite.learners.card import Card
 from secondsite.learners.development import Split, read_sites
-from secondsite.learners.predictions import predictions_of
+from secondsite.learners.predictions import checked_sites, predictions_of
 from secondsite.learners.recalibration import (
     FOLDS,
     Update,
@@ -53,14 +54,18 @@ from secondsite.report.writer import (
     write_run,
 )
 from secondsite.sites.predictions.columns import Columns
-from secondsite.sites.predictions.reading import read_predictions, read_unlabelled
+from secondsite.sites.predictions.reading import (
+    read_any_predictions,
+    read_predictions,
+    rows_of_one_site,
+    rows_of_sites,
+)
 from secondsite.sites.predictions.table import Predictions
 from secondsite.sites.site import Site
-from secondsite.sites.sources import in_sheet, sources, subgroup_columns
+from secondsite.sites.sources import in_sheet, names, only_site, sources, subgroup_columns
 from secondsite.storage import run_folder
 from secondsite.storage.model_file import is_model_file
 from secondsite.storage.writing import csv_chunks
-from secondsite.tables.names import normalised
 from secondsite.tables.reading import TABLE_SUFFIXES, require_encoding_applies, table_of
 
 if TYPE_CHECKING:
@@ -100,6 +105,8 @@ def recalibrate(
     docx: bool = False,
     min_cell_count: int | None = None,
     sheet: str | None = None,
+    events: int | None = None,
+    patients: int | None = None,
 ) -> Run:
     """Update a model's risks, or a table's, at new sites.
 
@@ -111,6 +118,9 @@ def recalibrate(
 
     An equation is updated on every patient, and a Cox equation on the scale of its log cumulative
     hazard. Several sites get one update between them, and each gets its own too.
+
+    A site with no labels can give its own count of `events` among some `patients` instead, such as
+    last year's. The intercept is then moved until the site's mean risk suits that count.
 
     Args:
         model: A model's file or run folder, an equation, somebody else's linear head, or a table of
@@ -138,6 +148,9 @@ def recalibrate(
         min_cell_count: For a table of predictions, the count under which the report hides
             patients. It is 11 by default, and 1 shows everything.
         sheet: The sheet to read in each Excel workbook, if there are several.
+        events: How many of `patients` had the event, in place of labels.
+        patients: The number of the hospital's patients among whom `events` were counted. They must
+            be like those of the site.
 
     Returns:
         The run, with its model, its predictions, its metrics and its report. For a table of
@@ -149,7 +162,22 @@ def recalibrate(
     folder, slope = run_folder.free_folder(out, force), not intercept_only
     columns = Columns(label, risk, patient, site_column, missing=codes(missing))
 
-    if _is_table(model):
+    if (events is None) != (patients is None) or not 0 <= (events or 0) <= (patients or 0):
+        raise InputError("Give both `events` and `patients`, with no more events than patients.")
+    if events is not None and patients is not None:
+        if docx or names(by):
+            raise InputError(
+                "With a count of events, nothing is validated. Leave out `docx` and `by`."
+            )
+        counted = EventCount(events, patients, shrink, folder, force)
+        if is_table(model):
+            require_encoding_applies([model], encoding)
+            table = table_of(model, "the predictions", encoding=encoding)
+            rows = read_any_predictions(table, columns, None)
+            rows = rows.select(rows_of_one_site(rows, sources(site), table.source))
+            return counted.table(rows, report_limit(min_cell_count, model))
+
+    if is_table(model):
         limit = report_limit(min_cell_count, model)
         event = None if positive is None else str(positive)
         columns = replace(columns, positive=event, by=subgroup_columns(by))
@@ -173,6 +201,8 @@ def recalibrate(
     if not sources(site):
         raise InputError("A model holds no data. After it, name the site to recalibrate it at.")
     loaded = open_model(model, site, positive, device, seed).shareable()
+    if events is not None:
+        return counted.model(loaded, only_site(list(checked_sites(loaded, site)), "A count is"))
     card, reader = loaded.card, loaded.reader(subgroup_columns(by))
     sites, _ = read_sites(reader, site, (), card.sites, loaded.check_site)
     if 0 < len(plain := [one.name for one in sites if not one.data.followed()]) < len(sites):
@@ -213,7 +243,7 @@ def recalibrate(
     return write_run(folder, evaluation, replace(extras, docx=docx), force)
 
 
-def _is_table(source: Any) -> bool:
+def is_table(source: Any) -> bool:
     """Return whether the source is a frame or a table's file, and so is no model."""
     if not isinstance(source, str | PathLike):
         return not isinstance(source, HoldsModel)
@@ -227,7 +257,7 @@ def _read_tables(
 
     `sites` are names of sites in the table, or one further table of labelled rows.
     """
-    further = len(sites) == 1 and not isinstance(sites[0], int) and _is_table(sites[0])
+    further = len(sites) == 1 and not isinstance(sites[0], int) and is_table(sites[0])
     require_encoding_applies([source, *sites] if further else [source], encoding)
     table = table_of(source, "the predictions", encoding=encoding)
     if further:
@@ -238,7 +268,7 @@ def _read_tables(
             raise InputError(
                 f"{other.source} has several sites. Give it alone, as the predictions."
             )
-        given = read_unlabelled(table, columns, labelled.outcome)
+        given = read_any_predictions(table, columns, labelled.outcome)
         if given.keys["site"].n_unique() == 1:
             return labelled, labelled, given
         if np.isnan(given.labels).all():
@@ -249,15 +279,7 @@ def _read_tables(
         notice(f"{table.name} only shows how sites differ. The risks of {other.name} are updated.")
         return given, labelled, labelled
     whole = replace(read_predictions(table, columns, None), alarms=None)
-    names = [normalised(str(site)) for site in sites]
-    known = whole.keys["site"].unique().sort().to_list()
-    for name in names:
-        if name not in known:
-            raise InputError(
-                f"{table.source} has no site {name!r}. {suggestion(name, known)} After "
-                "predictions, give names of their sites, or one table of labelled rows, or nothing."
-            )
-    chosen = whole.select(whole.keys["site"].is_in(names).to_numpy()) if names else whole
+    chosen = whole.select(rows_of_sites(whole, sites, table.source))
     return whole, chosen, chosen
 
 
@@ -290,10 +312,10 @@ def _update_equation(
     """An equation has no test part, so it is updated on every patient, as a table of risks is."""
     card, scored = model.card, ScoredSites.of(sites, [])
     card.adopt_limits(sites)
-    before, is_cox = scored.predictions(model), model.equation.kind == "Cox"
+    before = scored.predictions(model)
     spreads = spreads_of_table(before) if shrink else ()
     update, own, joint = update_table(
-        before, spreads, seed, slope=slope, of_hazard=is_cox, fewest=card.min_patients
+        before, spreads, seed, slope=slope, of_hazard=model.of_hazard, fewest=card.min_patients
     )
     if not update.together:
         raise InputError("No one update fits all these sites. Recalibrate at each by itself.")
@@ -302,7 +324,7 @@ def _update_equation(
     counts = {site.name: site.evidence.counts for site in validation.sites}
 
     def updated(fitted: Calibrations, at: Sequence[Site]) -> "EquationModel":
-        new = model.updated(fitted[0])
+        new = model.updated(fitted)
         new.card.add_change(f"recalibrated at {listed(site.name for site in at)}", at)
         steps = (Step("updated" if slope else "intercept updated", "recalibration"),)
         new.card.record = replace(card.record, calibration=card.record.calibration + steps)

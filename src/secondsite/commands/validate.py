@@ -209,46 +209,6 @@ def validate(
         raise InputError("`score` and `risk` both name the predictions. Give one of them.")
     folder = run_folder.free_folder(out, force)
     widths = PRECISION | dict(precision or {})
-    if sources(sites):
-        of_tables = {"risk": risk, "score": score, "internal": internal, "time": time}
-        if odd := next((name for name, given in of_tables.items() if given), None):
-            raise InputError(f"`{odd}` is for a table of predictions. With a model, leave it out.")
-        if not (_is_model(predictions) or _is_run(predictions)):
-            raise InputError(
-                "A site follows a model or an equation, and not a table of predictions. Name the "
-                "folder for the report as `out`."
-            )
-        model = open_model(predictions, sites, positive, "auto").shareable()
-        own = model.card.target
-        if horizon is not None and own and own.horizon:
-            set_horizon(model, horizon)
-        elif horizon is not None and not follow_up:
-            raise InputError("`horizon` needs `follow_up`, or a model that has one. Leave it out.")
-        roles: dict[str, Any] = {"label": label, "patient": patient, "site": site, "id": id}
-        roles |= {"entry": entry, "start": start, "follow_up": follow_up}
-        settings: dict[str, Any] = {
-            "columns": {role: name for role, name in roles.items() if name},
-            "missing": [code if (x := bare_number(code)) is None else x for code in codes(missing)],
-            "competing": codes(competing),
-            "time_unit": time_unit,
-            "encoding": encoding,
-            "horizon": follow_up and horizon,
-            "min_cell_count": min_cell_count,
-        }
-        sites = _described(sites, {key: value for key, value in settings.items() if value})
-        compared = _names(predictions, "model", models)
-        checks = partial(require_one_meaning, model, horizon)
-        scoring = _Scoring(sites, by, positive, threshold, checks)
-        extras = Extras(title="Validation report", docx=docx)
-        validation, frame = scoring.validated(model, models, compared, resamples, extras)
-        if threshold is not None or model.card.target != own:  # it is no longer the user's model
-            extras.model = None
-            extras.files.pop(EQUATION, None)
-        folder = folder or Path(mkdtemp(prefix="secondsite-"))
-        report = write_report(folder, replace(validation, precision=widths), extras, force)
-        return Run(**vars(report), predictions=frame, file=extras.model)
-    if any(map(_is_model, (predictions, *(model.source for model in models)))):
-        raise InputError("A model holds no data. After it, name the site to validate it at.")
     columns = Columns(
         label=label,
         risk=score or risk,
@@ -266,6 +226,31 @@ def validate(
         time_unit=time_unit or "",
         competing=codes(competing),
     )
+    if sources(sites):
+        of_tables = {"risk": risk, "score": score, "internal": internal, "time": time}
+        if odd := next((name for name, given in of_tables.items() if given), None):
+            raise InputError(f"`{odd}` is for a table of predictions. With a model, leave it out.")
+        if not (_is_model(predictions) or _is_run(predictions)):
+            raise InputError(
+                "A site follows a model or an equation, and not a table of predictions. Name the "
+                "folder for the report as `out`."
+            )
+        model = open_model(predictions, sites, positive, "auto").shareable()
+        own = model.card.target
+        sites = described_tables(model, sites, columns, horizon, encoding, min_cell_count)
+        compared = _names(predictions, "model", models)
+        checks = partial(require_one_meaning, model, horizon)
+        scoring = _Scoring(sites, by, positive, threshold, checks)
+        extras = Extras(title="Validation report", docx=docx)
+        validation, frame = scoring.validated(model, models, compared, resamples, extras)
+        if threshold is not None or model.card.target != own:  # it is no longer the user's model
+            extras.model = None
+            extras.files.pop(EQUATION, None)
+        folder = folder or Path(mkdtemp(prefix="secondsite-"))
+        report = write_report(folder, replace(validation, precision=widths), extras, force)
+        return Run(**vars(report), predictions=frame, file=extras.model)
+    if any(map(_is_model, (predictions, *(model.source for model in models)))):
+        raise InputError("A model holds no data. After it, name the site to validate it at.")
     source, first, others = _read(predictions, models, columns, horizon, threshold, encoding)
     run, compared = _run_metrics(predictions), _names(predictions, columns.risk or "risk", models)
     validation = validate_table(first, others, compared, names(internal), run, resamples, limit)
@@ -302,8 +287,36 @@ def _is_site(source: Any) -> bool:
     return path.is_file() or bool(description_file(path))
 
 
+def described_tables(
+    model: Model,
+    sites: Sources,
+    columns: Columns,
+    horizon: Duration | None,
+    encoding: str | None,
+    limit: int | None,
+) -> Sources:
+    """Give the options that stand for settings of site.toml to each site, which must be a table.
+
+    A model that has learned from follow-up takes on the `horizon`.
+    """
+    if horizon is not None and model.card.target and model.card.target.horizon:
+        set_horizon(model, horizon)
+    elif horizon is not None and not columns.follow_up:
+        raise InputError("`horizon` needs `follow_up`, or a model that has one. Leave it out.")
+    roles = "label", "patient", "site", "id", "entry", "start", "follow_up"
+    settings: dict[str, Any] = {
+        "columns": {role: name for role in roles if (name := getattr(columns, role))},
+        "missing": [code if (x := bare_number(code)) is None else x for code in columns.missing],
+        "competing": columns.competing,
+        "time_unit": columns.time_unit,
+        "encoding": encoding,
+        "horizon": columns.follow_up and horizon,
+        "min_cell_count": limit,
+    }
+    return _described(sites, {key: value for key, value in settings.items() if value})
+
+
 def _described(sites: Sources, settings: Mapping[str, Any]) -> Sources:
-    """Give the options that stand for settings of site.toml to each site, which must be a table."""
     if not settings:
         return sites
     if isinstance(sites, Mapping):

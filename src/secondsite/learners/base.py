@@ -4,17 +4,20 @@ A new kind subclasses `Trainable`, and may add the abilities in `abilities.py`. 
 the steps. Nothing here imports torch.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from secondsite.calibration.calibrator import Calibrations
 from secondsite.errors import InputError
-from secondsite.learners.calibration import TuneRows
+from secondsite.learners.calibration import TuneRows, correct, move_threshold
 from secondsite.learners.card import Card
 from secondsite.learners.options import Penalties
+from secondsite.learners.variables import Variable
 from secondsite.notices import notice
 from secondsite.sites.photos.photos import Photos
 from secondsite.sites.predictions.table import REJECTED, UNFAMILIAR
@@ -111,6 +114,22 @@ class Model(Predictor):
     def set_positive(self, positive: str) -> None:
         """Take the label that stands for the event at the sites that are read next."""
         self.card.positive = positive
+
+    def learned_from(self) -> Sequence[Variable]:
+        """Return what its file keeps of the distribution of each variable that it reads."""
+        return ()
+
+    @property
+    def of_hazard(self) -> bool:
+        """Whether an update corrects its log cumulative hazard, and not its logit."""
+        return False
+
+    def updated(self, fitted: Calibrations) -> Self:
+        """Return a copy whose logits are corrected so. The caller adds that step to its record."""
+        (new := copy.copy(self)).card = replace(self.card)
+        correct(new.card, fitted)
+        move_threshold(new.card, fitted)
+        return new
 
     def keep_the_rule(self) -> None:
         """Take out of a model of format version 1 whatever may rest on too few patients.

@@ -388,23 +388,33 @@ def update_calibration(card: Card, tune: Tune, *, slope: bool, shrink: bool) -> 
         )
     else:
         fitted = tune.refit(card, card.calibration, slope=slope)
-    card.calibration = tuple(
-        Calibration(new.intercept + new.slope * old.intercept, new.slope * old.slope)
-        for old, new in zip(card.calibration, fitted, strict=True)
-    )
+    correct(card, fitted)
     step = tune.step("updated" if slope else "intercept updated", card)
     _record(card, calibration=(*card.record.calibration, step))
     enough = tune.events >= min(MIN_TUNE_EVENTS, card.threshold_events)
-    if not (enough and choose_threshold(card, tune)) and _is_chosen(card) and card.alarm_threshold:
-        _record(card, threshold=(*card.record.threshold, Step("moved")))
-        card.threshold = float(
-            expit(fitted[0].intercept + fitted[0].slope * logit(card.alarm_threshold))
-        )
+    if not (enough and choose_threshold(card, tune)) and move_threshold(card, fitted):
         notice(
             f"Under {MIN_TUNE_EVENTS} of the fitted patients have the event, which is too few to "
             "choose an alarm threshold. It moves with the risks, so the same rows alarm as before."
         )
     return fitted
+
+
+def correct(card: Card, fitted: Calibrations) -> None:
+    """Apply a correction after the present calibration."""
+    card.calibration = tuple(
+        Calibration(new.intercept + new.slope * old.intercept, new.slope * old.slope)
+        for old, new in zip(card.calibration, fitted, strict=True)
+    )
+
+
+def move_threshold(card: Card, fitted: Calibrations) -> bool:
+    """Move a threshold that we chose along with the risks, and return whether there is one."""
+    if not (_is_chosen(card) and (old := card.alarm_threshold)):
+        return False
+    _record(card, threshold=(*card.record.threshold, Step("moved")))
+    card.threshold = float(expit(fitted[0].intercept + fitted[0].slope * logit(old)))
+    return True
 
 
 def note_small_tune_part(site: str) -> None:

@@ -11,10 +11,11 @@ from pydantic import AfterValidator, BeforeValidator, TypeAdapter
 
 from secondsite.arguments import Label
 from secondsite.calibration.calibrator import Calibrations, Spread, calibrated, risks_of
+from secondsite.calibration.dynamic import Posterior
 from secondsite.calibration.thresholds import rounded_threshold
 from secondsite.disclosure import MIN_PATIENTS, Limits, is_small, rounded_down
 from secondsite.errors import InputError
-from secondsite.learners.record import GIVEN, UNRECORDED, Record
+from secondsite.learners.record import GIVEN, MONITORED, UNRECORDED, Record
 from secondsite.learners.record import Count as Count
 from secondsite.metrics.calibration import Calibration
 from secondsite.metrics.estimate import Estimate
@@ -93,6 +94,17 @@ class Validated:
 
 
 @dataclass(frozen=True)
+class Monitored:
+    """How `monitor` has updated a model, so that a later run can undo that or go on from it."""
+
+    update: Calibrations
+    posteriors: tuple[Posterior | None, ...]  # of the classes, or else of each outcome
+    patients: Count  # whose outcomes it has learned from, rounded down
+    delay: float | None  # in hours
+    record: Record  # from before
+
+
+@dataclass(frozen=True)
 class SiteCounts:
     """What one site adds to a model's `Development`. `alone` says that its part can be told."""
 
@@ -158,6 +170,15 @@ class Card:
     record: Record = UNRECORDED  # of how the calibration and the threshold were set
     # Those of the run that last changed a regression or an equation. They decide no risk.
     validations: tuple[Validated, ...] = field(default=(), compare=False)
+    monitored: Monitored | None = None  # see `monitoring`
+
+    @property
+    def monitoring(self) -> Monitored | None:
+        """The updates of `monitor`, unless the model has been changed since."""
+        if not (state := self.monitored):
+            return None
+        steps = state.record.calibration + (MONITORED,) * any(state.posteriors)
+        return state if self.record.calibration == steps else None
 
     @property
     def alarm_threshold(self) -> float | None:
@@ -347,6 +368,12 @@ def _checked(card: Card) -> Card:
     events = card.development.events if card.development else ()
     if len(card.spread) not in (0, count) or len(events) not in (0, count):
         raise ValueError("its outcomes and their counts or spreads do not match")
+    if (state := card.monitored) and (
+        len(state.update) != count
+        or min(line.slope for line in state.update) <= 0
+        or len(state.posteriors) != (1 if card.outcome.task == "classes" else count)
+    ):
+        raise ValueError("its outcomes and their updates do not match")
     if (card.threshold is None) == binary or not 0 <= (card.threshold or 0) <= 1:
         raise ValueError(f"its threshold is {card.threshold}")
     if len(card.classes) not in (0, 2):

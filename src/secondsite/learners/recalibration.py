@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 import polars as pl
-import scipy
 
 from secondsite.arguments import RESAMPLES
 from secondsite.calibration.calibrator import (
@@ -18,6 +17,7 @@ from secondsite.calibration.calibrator import (
     log_loss,
     refit,
     risks_of,
+    scores_of,
     spreads_in,
 )
 from secondsite.errors import InputError, listed
@@ -35,7 +35,7 @@ from secondsite.learners.calibration import (
 from secondsite.learners.card import Card
 from secondsite.learners.development import Split
 from secondsite.learners.predictions import accepted_parts
-from secondsite.metrics.calibration import Calibration, clipped
+from secondsite.metrics.calibration import Calibration
 from secondsite.metrics.censoring import FollowUp, repeated_rows
 from secondsite.metrics.estimate import Undefined
 from secondsite.metrics.meta_analysis import FEWEST_SITES
@@ -175,7 +175,10 @@ def update_table(
     if task == "classes":
         lacking = lacking.any(1, keepdims=True)
     labels = np.where(lacking, np.nan, predictions.labels)
-    scores, loss = _scores(predictions, of_hazard), log_log_loss if of_hazard else log_loss
+    scores, loss = (
+        scores_of(task, predictions.risks, of_hazard),
+        log_log_loss if of_hazard else log_loss,
+    )
     for at, rows in enumerate(sites.values()):  # two sites' patients may have the same number
         patient[rows] = patient[rows] * len(sites) + at
 
@@ -229,7 +232,8 @@ def update_table(
 def updated_frame(predictions: Predictions, update: Update) -> pl.DataFrame:
     """Return each site's updated risks beside the original ones, and beside those of any update for
     all the sites. A lone update applies to every row."""
-    task, scores = predictions.outcome.task, _scores(predictions, update.of_hazard)
+    task = predictions.outcome.task
+    scores = scores_of(task, predictions.risks, update.of_hazard)
     risks, (first, *others) = predictions.risks.copy(), update.by_site.values()
     for name, rows in _rows_by_site(predictions).items():
         fitted = update.by_site[name] if others else first
@@ -254,14 +258,5 @@ def _rows_by_site(predictions: Predictions) -> dict[str, np.ndarray]:
     return {name: rows["index"].to_numpy() for (name,), rows in sites}
 
 
-def _scores(predictions: Predictions, of_hazard: bool) -> np.ndarray:
-    """Return the logits of the risks, or their log cumulative hazards."""
-    risks = clipped(predictions.risks)
-    if of_hazard:
-        return np.log(-np.log1p(-risks))
-    return np.log(risks) if predictions.outcome.task == "classes" else scipy.special.logit(risks)
-
-
 def _risks(task: Task, scores: np.ndarray, fitted: Calibrations, of_hazard: bool) -> np.ndarray:
-    scores = calibrated(scores, fitted)
-    return -np.expm1(-np.exp(scores.clip(max=30))) if of_hazard else risks_of(task, scores)
+    return risks_of(task, calibrated(scores, fitted), of_hazard)

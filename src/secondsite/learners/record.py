@@ -27,6 +27,9 @@ How = Literal[
     "updated",
     "intercept updated",
     "carried over",
+    # They were updated as outcomes arrived, or to match a hospital's count of events.
+    "monitored",
+    "counted",
     # A threshold is the user's, was chosen by one of two criteria, or moved with the risks.
     "given",
     "youden",
@@ -68,7 +71,7 @@ class Step:
 Steps = tuple[Step, ...]  # in their order, since the last one that started afresh
 UNKNOWN: Steps = (Step("unknown"),)
 GIVEN: Steps = (Step("given"),)
-OUTDATED = Step("outdated")
+OUTDATED, MONITORED = Step("outdated"), Step("monitored")
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ def _require_most(model: Predictor, used: Sequence[Variable], stays: Stays, site
     """Refuse a site that lacks the variables which carry most of the model."""
     rows, absent = len(stays.time), set(stays.lacking([variable.name for variable in used]))
     gone = [v.name for v in used if v.name in absent and (1 - v.frequency) ** rows < BY_CHANCE]
-    for levels in _by_category(used):
+    for levels in by_category(used):
         if isinstance(name := levels[0].name, Level):
             unknown = np.count_nonzero(_unknown_levels(levels, stays))
             if unknown >= FEWEST_UNKNOWN and unknown == stays.recorded(name).sum():
@@ -100,7 +100,7 @@ def carried_share(
     are then drawn anew. The share is Jansen's estimate of their total Sobol index.
     """
     rng, steps = np.random.default_rng(0), DRAWN_STEPS if like.target.timed else 1
-    groups, kinds = _by_category(used), set(map(category, names))
+    groups, kinds = by_category(used), set(map(category, names))
     first = [_drawn(group, steps, rng) for group in groups]
     second = [
         _drawn(group, steps, rng) if category(group[0].name) in kinds else values
@@ -149,7 +149,7 @@ def _drawn(group: Sequence[Variable], steps: int, rng: np.random.Generator) -> n
 def unlearned(variables: Sequence[Variable], stays: Stays) -> Iterator[tuple[str, int, np.ndarray]]:
     """Yield each variable that some rows have in a form that the model has not learned from, with
     the flag for that form and the (R,) mask of those rows."""
-    for group in _by_category(variable for variable in variables if variable.stays):
+    for group in by_category(variable for variable in variables if variable.stays):
         name = group[0].name
         if isinstance(name, Level) and (rows := _unknown_levels(group, stays)).any():
             yield name, UNKNOWN_LEVEL, rows
@@ -232,7 +232,7 @@ def _stems(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(map(variable_of, names)))
 
 
-def _by_category(variables: Iterable[Variable]) -> list[list[Variable]]:
+def by_category(variables: Iterable[Variable]) -> list[list[Variable]]:
     """Put the levels of each categorical variable together, and each number by itself."""
     groups = defaultdict[str, list[Variable]](list)
     for variable in variables:

@@ -40,6 +40,7 @@ _AMONG = {
     "training": "the patients that the model was fitted to",
     "recalibration": "patients in the recalibration",
 }
+_UPDATES = "updated", "intercept updated", "monitored", "counted"
 _CRITERIA = {
     "youden": "Youden's index",
     "utility": "the utility of the PhysioNet 2019 sepsis challenge",
@@ -187,6 +188,8 @@ def _calibration_step(model: Model, step: Step) -> str:
         "temperature": fitted.format("a temperature"),
         "updated": f"The intercept and slope were then updated on {on}.",
         "intercept updated": f"The intercept was then updated on {on}.",
+        "monitored": "The intercept and slope were then updated as outcomes arrived.",
+        "counted": "The intercept was then updated from a hospital's count of events.",
         "carried over": "After pruning, the logits were rescaled to match the unpruned model's.",
         "outdated": "The model was changed afterwards, and its calibration was not fitted again.",
         "unknown": "The model's first file does not record whether or how it was calibrated.",
@@ -199,7 +202,7 @@ def threshold_sentence(card: Card) -> str:
     if card.threshold is None:
         return ""
     if not (steps := card.record.threshold):
-        if all(step.how in ("updated", "intercept updated") for step in card.record.calibration):
+        if all(step.how in _UPDATES for step in card.record.calibration):
             return "No alarm threshold was given, and none has been chosen for this model."
         return "No alarm threshold was given, and too few patients were at hand to choose one."
     first, later = steps[0], {step.how for step in steps[1:]}

@@ -19,7 +19,7 @@ from secondsite.errors import InputError, listed
 from secondsite.metrics.sample import Outcome
 from secondsite.pruning.heads import feature_array, label_matrix, row_slices
 from secondsite.sites import splits
-from secondsite.sites.site import MIN_DISTINCT_VALUES, SingleRows, equal_pairs, value_hashes
+from secondsite.sites.site import MIN_DISTINCT_VALUES, START, SingleRows, equal_pairs, value_hashes
 from secondsite.tables.files import members, require_bytes, require_exists
 from secondsite.tables.names import PATIENT_NAMES
 from secondsite.tables.table import Table
@@ -184,7 +184,11 @@ def read_features(
             column("id", "ids"),
             column("patients", *PATIENT_NAMES),
         )
-        split, groups = column("split"), {name: column(name, needed=True) for name in by}
+        split, groups = column("split"), {n: column(n, needed=True) for n in by if n != START}
+        if START in by:
+            start = column("start")
+            start = np.full(len(features), np.nan) if start is None else start
+            groups[START] = np.datetime_as_string(start) if start.dtype.kind == "M" else start
 
     labels = np.full((len(features), len(outcome.names)), np.nan, np.float32)
     if raw is not None:

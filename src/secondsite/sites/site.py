@@ -22,6 +22,10 @@ from secondsite.tables.names import normalised
 MAX_SITES = 2000  # in one export or one table of predictions
 SIMULATED_ID = "simulated-"  # starts their ids, so that any file made from such stays says so
 
+# Among a reader's columns for subgroups, this name asks for the date at which each unit starts. The
+# records of visits that are followed from a prediction time then have its hour in a column too.
+START, LANDMARK = "\0start", "\0landmark"
+
 MIN_DISTINCT_VALUES = 8  # a stay or a row with fewer could equal another by chance
 
 

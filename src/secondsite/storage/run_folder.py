@@ -18,6 +18,7 @@ from secondsite.storage.writing import require_writable, write_files
 MODEL, PREDICTIONS = "model.safetensors", "predictions.csv"
 METRICS, REPORT, MANUSCRIPT = "metrics.json", "report.html", "report.docx"
 AGAINST = "against.csv"  # the predictions of a second learner
+HISTORY = "history.parquet"  # the rows that `monitor` has been given
 UNFINISHED = "unfinished"  # the folder of an unfinished run's checkpoints
 STATE = "state.json"  # the file in that folder that says how far the run has come
 # The files that metrics.json may list for the next run to remove. No other name in it is obeyed.

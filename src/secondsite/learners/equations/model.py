@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from secondsite.calibration.calibrator import Calibrations
 from secondsite.errors import InputError, listed
 from secondsite.learners.abilities import AnyHorizon, Contributions, Explainable
 from secondsite.learners.card import Card, SeenSite, stored_card
@@ -14,10 +15,10 @@ from secondsite.learners.equations.checks import check_site, row_flags
 from secondsite.learners.equations.equation import Equation
 from secondsite.learners.equations.file import equation_as_toml, equation_from_toml
 from secondsite.learners.record import Record
-from secondsite.metrics.calibration import Calibration
+from secondsite.learners.variables import Variable
 from secondsite.sites.records.cohorts import COHORT_TARGET
 from secondsite.sites.records.dictionary import CATEGORY, NUMBER, Entry
-from secondsite.sites.records.levels import variable_of
+from secondsite.sites.records.levels import Level, variable_of
 from secondsite.sites.records.outcomes import event_within
 from secondsite.sites.records.reader import StayReader
 from secondsite.sites.records.stays import Stays, Target
@@ -108,10 +109,28 @@ class EquationModel(Explainable, AnyHorizon):
             target, horizon=hours, words=event_within(hours, target.time_unit)
         )
 
-    def updated(self, line: Calibration) -> Self:
+    def learned_from(self) -> Sequence[Variable]:
+        """An equation may give ranges, and one of ours has the means of its imputation."""
+        equation, found = self.equation, []
+        known = {}
+        if given := equation.imputation:
+            each = zip(given.means, given.spreads, given.lows, given.highs, strict=True)
+            known = dict(zip(map(str.casefold, equation.imputed), each, strict=True))
+        for name in equation.inputs:
+            centre, spread, *ends = known.get(name.casefold(), (0.0, 0.0, 0.0, 0.0))
+            low, high = equation.predictor(name).range or ends
+            mean = centre if spread and (isinstance(name, Level) or high == low + 1) else None
+            found.append(Variable(name, False, centre, spread, low=low, high=high, mean=mean))
+        return found
+
+    @property
+    def of_hazard(self) -> bool:
+        return self.equation.kind == "Cox"
+
+    def updated(self, fitted: Calibrations) -> Self:
         """Return a copy whose scores are intercept + slope · score. A Cox equation's score is its
         log cumulative hazard, so that it stays a Cox equation. Any other's is the logit."""
-        equation, own = self.equation, self.equation.calibration
+        equation, own, (line,) = self.equation, self.equation.calibration, fitted
         intercept, slope = line.intercept + line.slope * own.intercept, line.slope * own.slope
         fields: dict[str, Any] = {"calibration": {"intercept": intercept, "slope": slope}}
         if not equation.hazards:

@@ -110,6 +110,17 @@ class FittedRegression(TabularModel, Summable, AnyHorizon):
         limits = {one.feature.variable.casefold(): one.limits for one in last if one.limits}
         return super().ranges() if (self.card.target or Target()).timed else limits
 
+    def learned_from(self) -> Sequence[Variable]:
+        """The design's limits are far wider than the values that it saw. Its imputer has those."""
+        found, imputer = super().learned_from(), self.design.imputer
+        if not imputer:
+            return found
+        ends = dict(zip(imputer.names, zip(imputer.lows, imputer.highs, strict=True), strict=True))
+        return [
+            replace(v, low=ends[v.name][0], high=ends[v.name][1]) if v.name in ends else v
+            for v in found
+        ]
+
     @property
     def stand_ins(self) -> np.ndarray:
         """The (L,) value that a missing feature counts as in a model with no imputer.

@@ -113,6 +113,11 @@ class TabularModel(FeatureModel, Explainable, Exportable):
         """Return the range that it learned from for each variable, by the name in lower case."""
         return {v.name.casefold(): (v.low, v.high) for v in self.variables}
 
+    def learned_from(self) -> Sequence[Variable]:
+        ranges = self.ranges()
+        ends = (ranges.get(v.name.casefold(), (0.0, 0.0)) for v in self.variables)
+        return [replace(v, low=a, high=b) for v, (a, b) in zip(self.variables, ends, strict=True)]
+
     def to_onnx(self) -> OnnxFile:
         from secondsite.learners.tabular.export import tabular_as_onnx  # it needs the extra
 

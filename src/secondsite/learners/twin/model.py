@@ -206,6 +206,9 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
         check_gaps(site.data, site.name, self.network.settings)
         note_photographs(site.data, site.name, self.images)
 
+    def learned_from(self) -> Sequence[Variable]:
+        return [variable for variable in self.variables if variable.stays]
+
     def flags(self, data: Stays) -> np.ndarray | None:
         return row_flags(self.variables, data)
 

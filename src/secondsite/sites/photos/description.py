@@ -53,6 +53,7 @@ class ImageColumns(_BuiltOnFirstUse):
     split: str | None = None
     site: str | None = None
     gradable: str | None = None
+    start: str | None = None
 
 
 class LabelFile(_BuiltOnFirstUse):

@@ -25,6 +25,7 @@ from secondsite.sites.photos.files import (
 )
 from secondsite.sites.photos.labels import label_columns, ungradable
 from secondsite.sites.selection import matches
+from secondsite.sites.site import START
 from secondsite.sites.splits import PART_NAMES
 from secondsite.tables.files import require_exists
 from secondsite.tables.labels import binary_labels
@@ -216,10 +217,14 @@ def _from_table(
     )
     if part.split:
         frame = frame.with_columns(split=pl.lit(part.split))
-    taken = [image, *filter(None, roles.values()), *wanted]
+    start = table.require(columns.start) if columns.start else table.find("start")
+    taken = [image, *filter(None, (*roles.values(), start)), *wanted]
     chosen = label_columns(table, columns.label, taken, known)
     labels = pl.DataFrame({name: table.categories(column) for name, column in chosen.items()})
-    facts = pl.DataFrame({name: table.groups(table.require(name)) for name in wanted})
+    dates = table.cells[start] if start else cells.clear(len(cells))
+    facts = pl.DataFrame(
+        {n: dates if n == START else table.groups(table.require(n)) for n in wanted}
+    )
     return Listing("a label file", frame, replace(table, cells=labels), facts)
 
 
@@ -268,8 +273,8 @@ def _from_files(
     paths = [path for path in files if is_image(path)]
     if not paths:
         raise InputError(f"{root} holds no JPEG, PNG, TIFF or DICOM image. Check the path.")
-    if wanted:
-        raise InputError(f"{root} has no label file, so it has no column {wanted[0]!r}. Add one.")
+    if column := next((name for name in wanted if name != START), None):
+        raise InputError(f"{root} has no label file, so it has no column {column!r}. Add one.")
     others = {path.suffix.lower() for path in files if path.parent != root and not is_image(path)}
     if others := others - {".db", ".ini", ".txt", ".md"}:
         notice(f"{root.resolve().name}: files ending in {listed(sorted(others))} are not read.")
@@ -291,7 +296,8 @@ def _from_files(
     )
     cells = labels.to_frame() if labelled else pl.DataFrame()
     table = Table(str(root), cells, np.arange(len(paths)), locate=lambda row: str(paths[row]))
-    return Listing(CLASS_FOLDERS if labelled else "a folder", roles, table, pl.DataFrame())
+    undated = pl.DataFrame({name: [None] * len(paths) for name in wanted})
+    return Listing(CLASS_FOLDERS if labelled else "a folder", roles, table, undated)
 
 
 def read_folders(

@@ -24,4 +24,5 @@ class Columns:
     horizon: float | None = None
     time_unit: str = ""  # of the follow-up and the horizon, if it is known
     competing: Sequence[str] = ()  # the labels of a competing event
+    ongoing: bool = False  # its patients are still being followed, and may all be recent
     matched: bool = False  # its rows are matched to those of another table, which has the patients

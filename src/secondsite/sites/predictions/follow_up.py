@@ -120,7 +120,8 @@ def follow_up_by(
     time, entry = _from_start(table, columns, time, entry)
     follow_up = checked_follow_up(time, ending, entry, horizon, table.name, table.where, site)
     follow_up = at_horizon(follow_up, horizon, columns.time_unit, table.name)
-    require_followed(follow_up, horizon)
+    if not columns.ongoing:
+        require_followed(follow_up, horizon)
     return follow_up
 
 

@@ -1,13 +1,14 @@
 """Read a table of any model's predictions."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import polars as pl
 
-from secondsite.errors import InputError, listed
+from secondsite.errors import InputError, listed, suggestion
 from secondsite.metrics.censoring import known_by
-from secondsite.metrics.sample import Outcome
+from secondsite.metrics.sample import Outcome, Task
 from secondsite.notices import notice
 from secondsite.sites.predictions.columns import Columns
 from secondsite.sites.predictions.follow_up import (
@@ -36,7 +37,7 @@ from secondsite.tables.labels import (
     without_label_codes,
 )
 from secondsite.tables.missingness import LEAST_KEPT, require_both_outcomes, unequal_blanks
-from secondsite.tables.names import PATIENT_NAMES, in_one_case
+from secondsite.tables.names import PATIENT_NAMES, in_one_case, normalised
 from secondsite.tables.numbers import USUAL_CODES, likely_codes
 from secondsite.tables.table import Table
 from secondsite.tables.times import (
@@ -165,31 +166,62 @@ def _years_of_dated_visits(keys: pl.DataFrame) -> np.ndarray | None:
     )
 
 
-def read_unlabelled(table: Table, columns: Columns, outcome: Outcome) -> Predictions:
-    """Read predictions of a known outcome, from a table whose labels may be absent or empty."""
+def read_any_predictions(table: Table, columns: Columns, outcome: Outcome | None) -> Predictions:
+    """Read predictions from a table whose labels may be absent or empty, without any alarms.
+
+    Its risks must be those of the `outcome`, if that is known from a labelled table.
+    """
     label = (columns.label or "label").casefold()
     label_columns = [
         c
         for c in table.cells.columns
         if c.casefold() == label or c.casefold().startswith(f"{label}_")
     ]
+    if columns.label and not (outcome or label_columns):
+        table.require(columns.label, "Name the column of outcomes with `label`.")
     if any(table.categories(column).count() for column in label_columns):
         found = replace(read_predictions(table, columns, None), alarms=None)
-        names, risks = list(found.outcome.names), found.risks
     else:
-        found, (risk_columns, risks) = None, _read_risks(table, columns)
-        names = list(risk_columns)
-        if outcome.task == "binary" and outcome.names[0] in names:
-            names, risks = [outcome.names[0]], risks[:, [names.index(outcome.names[0])]]
-    if tuple(names) != outcome.names:
+        risk_columns, risks = _read_risks(table, columns)
+        names = tuple(risk_columns)
+        task = outcome.task if outcome else _likely_task(risks)
+        if outcome and task == "binary" and outcome.names[0] in names:
+            names, risks = outcome.names, risks[:, [names.index(outcome.names[0])]]
+        keys, unknown = _keys(table, columns), np.full(risks.shape, np.nan)
+        found = Predictions(Outcome(task, names), keys, unknown, risks, flags=_image_flags(table))
+    if outcome and found.outcome.names != outcome.names:
         raise InputError(
-            f"{table.source} has risks of {listed(names)}, but the labelled table has those of "
-            f"{listed(outcome.names)}. Give both the same columns, in the same order."
+            f"{table.source} has risks of {listed(found.outcome.names)}, but the other table has "
+            f"those of {listed(outcome.names)}. Give both the same columns, in the same order."
         )
-    if found:
-        return found
-    unknown = np.full(risks.shape, np.nan)
-    return Predictions(outcome, _keys(table, columns), unknown, risks, flags=_image_flags(table))
+    return found
+
+
+def rows_of_sites(found: Predictions, names: Sequence[object], source: str) -> np.ndarray:
+    """Return the mask of the rows of the sites that the user names, or of all if none is named."""
+    sites = found.keys["site"]
+    wanted, known = [normalised(str(name)) for name in names], sites.unique().sort().to_list()
+    for name in wanted:
+        if name not in known:
+            raise InputError(
+                f"{source} has no site {name[:60]!r}. {suggestion(name[:60], known)} After "
+                "predictions, give names of their sites, or nothing."
+            )
+    return sites.is_in(wanted or known).to_numpy()
+
+
+def rows_of_one_site(found: Predictions, names: Sequence[object], source: str) -> np.ndarray:
+    """Do the same, and refuse several sites."""
+    rows = rows_of_sites(found, names, source)
+    if len(sites := found.keys["site"].filter(rows).unique().sort()) > 1:
+        raise InputError(f"This is done at one site. After {source}, name one of {listed(sites)}.")
+    return rows
+
+
+def _likely_task(risks: np.ndarray) -> Task:
+    if risks.shape[1] == 1:
+        return "binary"
+    return "labels" if (abs(risks.sum(1) - 1) > SUM_TOLERANCE).any() else "classes"
 
 
 def _read_risks(table: Table, columns: Columns) -> tuple[dict[str, str], np.ndarray]:

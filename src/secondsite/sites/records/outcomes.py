@@ -112,7 +112,7 @@ def _from_landmark(
     patients by their future.
     """
     raw, lengths = grid.raw, np.diff(grid.offsets)
-    hours, when = _prediction_times(grid, at)
+    hours, when = prediction_times(grid, at)
     cutoffs = grid.steps_by(hours)[0].astype(np.int64)
     waited = (hours.repeat(lengths) - grid.time).round(6)
     follow_up = _after(follow_up, waited)
@@ -207,7 +207,7 @@ def _event_hours(grid: Grid) -> np.ndarray:
     return np.where(np.isnan(event) | (status == 0), np.inf, event)
 
 
-def _prediction_times(grid: Grid, at: float | None) -> tuple[np.ndarray, str]:
+def prediction_times(grid: Grid, at: float | None) -> tuple[np.ndarray, str]:
     """Return the (S,) hours at which the stays are judged, and the words for that time."""
     raw = grid.raw
     if stated := raw.stay_times.get("prediction_time"):
@@ -229,7 +229,7 @@ def _prediction_times(grid: Grid, at: float | None) -> tuple[np.ndarray, str]:
 def _by_stay(grid: Grid, labels: np.ndarray, at: float | None) -> Labels:
     """Put each stay's label on the last step that ends by its prediction time."""
     raw, lengths = grid.raw, np.diff(grid.offsets)
-    present, (hours, when) = lengths > 0, _prediction_times(grid, at)
+    present, (hours, when) = lengths > 0, prediction_times(grid, at)
     wanted, reached = grid.steps_by(hours)
     scored = present & (wanted >= 1) & reached
     ended = np.zeros(len(lengths), bool)

@@ -27,7 +27,7 @@ from secondsite.sites.records.layouts.recognise import named_tables, read_raw_st
 from secondsite.sites.records.levels import Level, variable_of
 from secondsite.sites.records.linked.databases import with_database
 from secondsite.sites.records.linked.reading import read_linked
-from secondsite.sites.records.outcomes import labels_on, with_horizon
+from secondsite.sites.records.outcomes import labels_on, prediction_times, with_horizon
 from secondsite.sites.records.rates import fill_rates
 from secondsite.sites.records.raw import RawStays
 from secondsite.sites.records.shards import Tallied, UncutSite, cached, is_large
@@ -53,7 +53,7 @@ from secondsite.sites.selection import (
     require_site,
     site_names,
 )
-from secondsite.sites.site import SIMULATED_ID, Site
+from secondsite.sites.site import LANDMARK, SIMULATED_ID, START, Site
 from secondsite.sites.sources import with_its_sheet
 from secondsite.tables.durations import UNITS
 from secondsite.tables.reading import require_encoding_applies, require_sheet_applies
@@ -314,6 +314,8 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
     if unowned := patients.filter(present).null_count():
         notice(f"{raw.name}: {unowned:,} {raw.unit}(s) name no patient, so each counts as its own.")
     groups = {raw.attributes[name].name: raw.attributes[name].filter(present) for name in by}
+    if START in by and raw.visits and labels.target.kind == "stay" and labels.target.horizon:
+        groups[LANDMARK] = pl.Series(prediction_times(grid, description.at)[0][present])
     step: Step = VISIT if raw.visits else grid.step
     named_unit = description.time_unit if description.has_time_unit else ""
     target = labels.target  # with the word for the event, by which a page or an export names it

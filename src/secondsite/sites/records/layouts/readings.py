@@ -25,7 +25,6 @@ _NEEDS = {
     "unit": "that is for a long table, and a wide one names it after its variable, as in Temp_unit",
     "date": "that is for times of day, and the times here need none",
     "image": "no folder of images is given",
-    "start": "a cohort needs that only for its follow-up, an age, or since, before or periods",
 }
 _HEAD = 1000  # rows that show at once that most columns are no identifier
 

@@ -7,6 +7,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import polars as pl
+
 from secondsite.errors import InputError, listed
 from secondsite.sites.records.description import Description
 from secondsite.sites.records.dictionary import UNUSED, Entry
@@ -22,6 +24,7 @@ from secondsite.sites.records.layouts.roles import UnknownLayout
 from secondsite.sites.records.raw import RawStays
 from secondsite.sites.records.variables import require_known
 from secondsite.sites.records.visit_grid import INTERVALS
+from secondsite.sites.site import START
 from secondsite.tables.files import Member, members, require_exists
 from secondsite.tables.reading import TABLE_SUFFIXES, table_of
 from secondsite.tables.table import Table
@@ -122,7 +125,11 @@ def _physionet2019(source: Candidate) -> LayoutResult | None:
             f"{path}: PhysioNet 2019 files fix their own {listed(sorted(fixed))}. "
             "Remove that setting."
         )
-    raw = read_physionet2019(path, files, [*source.wanted, site] if site else source.wanted)
+    wanted = [name for name in (*source.wanted, site) if name and name != START]
+    raw = read_physionet2019(path, files, wanted)
+    raw.attributes[START] = pl.Series(START, dtype=pl.Datetime).clear(
+        len(raw.ids)
+    )  # it has no dates
     if site:
         raw.attributes["site"] = raw.attributes[site].cast(str).str.strip_suffix(".0")
     names = [one.name for one in raw.readings]

@@ -1,6 +1,7 @@
 """Read the columns that have a role, such as the label or the start, from a site's tables."""
 
 from dataclasses import replace
+from datetime import datetime
 from functools import cached_property
 
 import numpy as np
@@ -18,6 +19,7 @@ from secondsite.sites.records.layouts.roles import (
 from secondsite.sites.records.layouts.stay_rows import StayRows
 from secondsite.sites.records.raw import FOLLOW_UP, RawStays, Readings
 from secondsite.sites.records.stays import VISIT
+from secondsite.sites.site import START
 from secondsite.tables.durations import UNITS
 from secondsite.tables.labels import (
     binary_labels,
@@ -33,7 +35,7 @@ from secondsite.tables.labels import (
 from secondsite.tables.missingness import first_filled, require_no_code, without_dates
 from secondsite.tables.numbers import likely_codes
 from secondsite.tables.table import Table
-from secondsite.tables.times import TimeReader, Times, not_a_time, timestamps
+from secondsite.tables.times import TimeReader, Times, local_hours, not_a_time, timestamps
 
 AGE = "Age"
 MOST_LATER = 0.1  # a column that is only named start is another thing, if it is more often too late
@@ -93,13 +95,15 @@ class RoleColumns:
                 raw.stay_times[ENTRY] = self._stay_time(*held, whole_days=True)
         if not raw.timed:
             self._read_start_of_cohort(raw)
+        if self.description.columns.start and not raw.timed:  # `monitor` may be its only use
+            self._role_column("start")
         self._require_uses(raw)
 
     def _require_uses(self, raw: RawStays) -> None:
         """Refuse a setting of the outcome or of time that nothing here would use."""
         description, named, times = self.description, self.description.columns, raw.stay_times
         dated = any(one.as_dates().dated for one in (raw.timeline.times, *times.values()))
-        others = named.birth or named.age_year or named.start or description.stays
+        others = named.birth or named.age_year or self._holder("start") or description.stays
         labelled = self._holder("label") or self._find(*description.names_for("label"))
         lacks = {
             "competing": description.competing and FOLLOW_UP not in times and FOLLOW_UP,
@@ -226,6 +230,8 @@ class RoleColumns:
 
     def attribute(self, name: str) -> pl.Series:
         """Return each stay's first value of a column or variable, by its old or its new name."""
+        if name == START:
+            return self._start()
         is_age = name.casefold() == AGE.casefold()
         if is_age and self.description.columns.birth:
             return pl.Series(name, self._age_from_birth(), nan_to_null=True)
@@ -240,6 +246,17 @@ class RoleColumns:
         found = part.first(cells, len(self.ids)).alias(title)
         later = is_age and self.description.columns.age_year and cells.dtype.is_numeric()
         return (found + pl.Series(self._years_since_age())).fill_nan(None) if later else found
+
+    def _start(self) -> pl.Series:
+        """Return each stay's start as a local date, or as the time since the site's time 0."""
+        description, hours, dated = self.description, np.full(len(self.ids), np.nan), True
+        if held := self._role_column("start"):
+            start = self._stay_time(*held, whole_days=True).as_dates()
+            if (dated := start.dated) or description.has_time_unit:
+                zone = start.zoned and description.zone
+                hours = local_hours(start.hours, zone) + 0 * start.hours if zone else start.hours
+        stamps = timestamps(np.nan_to_num(hours), zoned=False).set(pl.Series(np.isnan(hours)), None)
+        return (stamps if dated else stamps - datetime(1970, 1, 1)).alias(START)
 
     def with_age(self, readings: list[Readings]) -> list[Readings]:
         """Return the readings with the age at the start of the stay, as far as the description

@@ -88,7 +88,9 @@ def check_cohort_table(
     ignored = {name.casefold() for name in (*description.ignore, *filter(None, roles))}
     _require_one_row_each(table, description, id_column, site, ignored)
     if not table.find(*description.patient_columns) and (
-        found := _key_and_clock(table, {*ignored, ROW_NUMBER})
+        found := _key_and_clock(
+            table, {*ignored, ROW_NUMBER}, find_role(table, description, "start")
+        )
     ):
         sign = "{1} rises within each {0}".format(*found)
         if not (description.predictors or description.is_for_published) and id_column == ROW_NUMBER:
@@ -165,10 +167,11 @@ def _could_identify(table: Table, column: str) -> bool:
     return values.str.contains(r"\d").any() and (len(values) > 2 or len(table) < FEWEST_RISES)
 
 
-def _key_and_clock(table: Table, skipped: set[str]) -> tuple[str, str] | None:
+def _key_and_clock(table: Table, skipped: set[str], start: str | None) -> tuple[str, str] | None:
     """Find a column whose values come in runs, and one that rises within each run.
 
-    The first few columns are tried, and any that are named like an id or a time.
+    The first few columns are tried, and any that are named like an id or a time. The `start` is no
+    key, since many patients come on one day.
     """
     head = table.take(np.arange(min(len(table), 1000)))
     names = [name for name in head.cells.columns if name.casefold() not in skipped]
@@ -183,7 +186,8 @@ def _key_and_clock(table: Table, skipped: set[str]) -> tuple[str, str] | None:
     for (key, keys), (clock, values) in permutations(tried.items(), 2):
         same = (keys == keys.shift()).fill_null(False)
         if (
-            same.sum() < max(FEWEST_RISES, len(head) / 2)
+            key == start
+            or same.sum() < max(FEWEST_RISES, len(head) / 2)
             or not keys.n_unique() == (~same).sum() > 2
         ):
             continue

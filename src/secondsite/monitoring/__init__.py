@@ -1,0 +1,1 @@
+"""Follow a model at one hospital over time: its case mix, its calibration, and alarms."""

@@ -1,0 +1,273 @@
+"""The rows that monitoring has been given at one site, with their dates, from run to run.
+
+Outcomes arrive long after their rows, so a later run needs the earlier rows. They are patients'
+rows, and are therefore kept beside the model's file and never in it.
+"""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, Self
+
+import numpy as np
+import polars as pl
+from pydantic import TypeAdapter
+
+from secondsite.calibration.calibrator import Spread
+from secondsite.calibration.dynamic import Posterior
+from secondsite.disclosure import Limits
+from secondsite.errors import InputError, listed
+from secondsite.learners.card import Monitored
+from secondsite.metrics.censoring import FollowUp
+from secondsite.metrics.sample import Outcome
+from secondsite.monitoring.batches import is_first
+from secondsite.monitoring.dates import Dates
+from secondsite.notices import notice
+from secondsite.sites.predictions.columns import Columns
+from secondsite.sites.predictions.table import KEYS, Predictions
+
+BY, INPUT = "by:", "input:"  # begin the names of the columns of subgroups and of inputs
+MORE_BLANK = 0.1  # a share of blank labels that exceeds the usual one by this much is no chance
+BLOCK = 100  # rows in order of date, whose share of blank labels is compared with the others'
+_ABOUT = "secondsite"  # the key of the file's metadata
+
+
+@dataclass(frozen=True)
+class About:
+    """What a history records beside its rows. Days count from 1970, or from the site's time 0."""
+
+    site: str
+    outcome: Outcome
+    spreads: tuple[Spread, ...]
+    limits: Limits
+    dated: bool  # if not, the site's starts are numbers
+    delay: float | None = None  # in hours, as is the horizon of any follow-up
+    horizon: float | None = None
+    as_of: int = 0  # the last day whose outcomes are known
+    of_hazard: bool = False  # whether the update is to the log cumulative hazard
+    simulated: bool = False
+    by: tuple[str, ...] = ()
+    table: Columns | None = None  # how to read the risks, if they come from a table
+    resumed: Monitored | None = None  # of a model's file that came without its history
+    written_with: Monitored | None = None  # of the model that lies beside this history
+    format_version: Literal[1] = 1
+
+
+@dataclass(frozen=True)
+class History:
+    """N dated rows, each with its label and its original risk."""
+
+    about: About
+    rows: pl.DataFrame
+
+    @classmethod
+    def of(cls, about: About, given: Predictions, dates: Dates, inputs: pl.DataFrame) -> Self:
+        """Keep the rows that have a date and a risk, and either a label or a stay's first step.
+
+        `inputs` has a row for each of `given`.
+        """
+        keys = given.keys
+        arrays = {"labels": given.labels.astype(np.float32), "risks": given.risks}
+        if given.follow_up is not None and given.horizon:
+            padded = np.pad(given.follow_up, ((0, 0), (0, 3 - given.follow_up.shape[1])))
+            arrays["follow_up"] = padded / [given.horizon, 1, given.horizon]
+        rows = keys.select("id", pl.coalesce("patient", "id").alias("patient")).with_columns(
+            *keys.drop(KEYS).select(pl.all().name.prefix(BY)),
+            *inputs.select(pl.all().name.prefix(INPUT)),
+            day=dates.day,
+            hours=dates.hours,
+            **{name: pl.Series(values) for name, values in arrays.items()},
+        )
+        opens = rows.select(pl.struct("id", "day").is_first_distinct() | pl.col("id").is_null())
+        useful = opens.to_series().to_numpy() | ~np.isnan(given.labels).all(1)
+        kept = useful & ~np.isnan(dates.day) & ~np.isnan(given.risks).all(1)
+        return cls(about, rows.filter(kept))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def day(self) -> np.ndarray:
+        """The (N,) date of each row."""
+        return self.rows["day"].to_numpy()
+
+    @cached_property
+    def due(self) -> np.ndarray:
+        """The (N,) day on which each outcome is known, whatever it is.
+
+        A death is known sooner than a survival, so with follow-up all wait for the horizon.
+        """
+        wait = max(self.about.delay or 0, self.about.horizon or 0)
+        return (self.rows["hours"].to_numpy() + wait) // 24
+
+    @cached_property
+    def risks(self) -> np.ndarray:
+        return self.rows["risks"].to_numpy()
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """The (N, K) labels, which are NaN where one is blank or not due yet."""
+        unknown = (self.due > self.about.as_of)[:, None] | np.isnan(self.risks)
+        return np.where(unknown, np.nan, self.rows["labels"].to_numpy().astype(np.float64))
+
+    @cached_property
+    def patient(self) -> np.ndarray:
+        """A number for each row's patient. A row that names none is a patient."""
+        named = self.rows["patient"].rank("dense").cast(pl.Int64).fill_null(0).to_numpy()
+        return np.where(named > 0, named, len(self) + 1 + np.arange(len(self)))
+
+    @cached_property
+    def follow_up(self) -> FollowUp | None:
+        """The rows' follow-up, in horizons."""
+        has = "follow_up" in self.rows.columns
+        return FollowUp.of(np.nan_to_num(self.rows["follow_up"].to_numpy()), 1.0) if has else None
+
+    def columns(self, kind: str) -> pl.DataFrame:
+        """Return the columns of subgroups (`BY`) or of inputs (`INPUT`)."""
+        names = [name for name in self.rows.columns if name.startswith(kind)]
+        return self.rows.select(names).rename(lambda name: name.removeprefix(kind))
+
+    @property
+    def tracks(self) -> list[list[int]]:
+        """The outcomes that are updated together: all the classes, or else each by itself."""
+        each = range(len(self.about.outcome.names))
+        return [list(each)] if self.about.outcome.task == "classes" else [[k] for k in each]
+
+    def start_of(self, track: int) -> Posterior | None:
+        """Return what earlier outcomes had shown, of which this history has no rows."""
+        return self.about.resumed.posteriors[track] if self.about.resumed else None
+
+    def patients_in(self, rows: np.ndarray) -> int:
+        return int(is_first(self.patient[rows]).sum())
+
+    @property
+    def is_labelled(self) -> bool:
+        """Whether any row has a label, even one that is not due yet."""
+        return not np.isnan(self.rows["labels"].to_numpy()).all()
+
+    @property
+    def last_day(self) -> int:
+        """The latest day that the rows speak of, by which they must have been exported."""
+        hours = self.rows["hours"].to_numpy()
+        if self.about.horizon and "follow_up" in self.rows.columns:
+            hours = (
+                hours + np.nan_to_num(self.rows["follow_up"].to_numpy()[:, 0]) * self.about.horizon
+            )
+        return int(hours.max() // 24)
+
+    def after(self, earlier: Self) -> Self:
+        """Add the earlier rows, less those that are given again."""
+        if (earlier.about.dated, earlier.about.outcome) != (self.about.dated, self.about.outcome):
+            raise InputError(
+                f"{self.about.site} has another outcome, or another kind of date, than the rows "
+                "that were monitored before. Give it in the same form, or start from the original "
+                "model."
+            )
+        both = [one for one in (earlier, self) if one.is_labelled]
+        if len({one.about.horizon for one in both}) > 1:
+            raise InputError(
+                f"{self.about.site} has another horizon of follow-up than the rows that were "
+                "monitored before. Give it in the same form, or start from the original model."
+            )
+        by_id = not (self.rows["id"].has_nulls() or earlier.rows["id"].has_nulls())
+        old, new = (one._identities(by_id) for one in (earlier, self))
+        left = ~old.is_in(new.implode()).to_numpy()
+        about = replace(self.about, horizon=both[0].about.horizon if both else self.about.horizon)
+        rows = _alike([earlier.rows.filter(left), self.rows])
+        return type(self)(about, pl.concat(rows, how="diagonal_relaxed"))
+
+    def _identities(self, by_id: bool) -> pl.Series:
+        """A row is known by its time, and by its id or else its risk."""
+        what = self.rows["id"] if by_id else pl.Series(self.risks[:, 0].round(9))
+        keys = pl.DataFrame({"what": what, "hours": self.rows["hours"].round(3)})
+        nth = pl.int_range(pl.len()).over("what", "hours").alias("nth")
+        return keys.select(pl.struct("what", "hours", nth)).to_series()
+
+    def require_enough_delay(self) -> None:
+        """Refuse a delay after which the events are in, but not the other outcomes."""
+        due = np.flatnonzero(self.due <= self.about.as_of)
+        due = due[np.argsort(self.due[due], kind="stable")]
+        block = np.arange(len(due)) * max(len(due) // BLOCK, 1) // max(len(due), 1)
+        for labels, risks in zip(self.labels[due].T, self.risks[due].T, strict=True):
+            blank = np.isnan(labels)
+            if self.about.horizon or not blank.any():
+                continue
+            shares = np.bincount(block, blank) / np.bincount(block)
+            is_late = (shares > shares.min() + 3 * MORE_BLANK)[block]
+            late, early = (part & ~blank for part in (is_late, ~is_late))
+            expected = risks[late].sum() * (labels[early].sum() + 1) / (risks[early].sum() + 1)
+            if labels[late].sum() > max(
+                (expected + late.sum()) / 2, expected + 3 * expected**0.5 + 3
+            ):
+                raise InputError(
+                    f"At {self.about.site}, many of the latest labels are still blank after the "
+                    "`delay`, and the others are mostly events. So events seem to be known sooner, "
+                    "which would bias the update. Give the `delay` after which every outcome is "
+                    "known, or give the site follow_up."
+                )
+
+    def to_keep(self, model: Monitored | None) -> Self:
+        """Return what a later run may build on.
+
+        If the labels that are not due yet are only partly in, those are the early events. They are
+        dropped, so that they count only if their rows are given again with the rest.
+        """
+        labels, waiting = self.rows["labels"].to_numpy(), self.due > self.about.as_of
+        blank, rows = np.isnan(labels).all(1), self.rows
+        usual = blank[~waiting].mean() if not waiting.all() else 0
+        if not self.about.horizon and waiting.any() and blank[waiting].mean() > usual + MORE_BLANK:
+            rows = rows.with_columns(labels=pl.Series(np.where(waiting[:, None], np.nan, labels)))
+        return type(self)(replace(self.about, written_with=model), rows)
+
+    def note_unconfirmed(self, earlier: Self, given: int) -> None:
+        """Give a notice of outcomes that were not final at the last run, and that are due now."""
+        old = slice(len(self) - given)
+        came_due = (self.due[old] > earlier.about.as_of) & (self.due[old] <= self.about.as_of)
+        if came_due.any() and self.is_labelled:
+            notice(
+                "Some earlier rows have come due and were not given again, so their outcomes are "
+                "taken as they stood. If those were not final, give these rows again."
+            )
+
+    def to_bytes(self) -> bytes:
+        about = TypeAdapter(About).dump_json(self.about).decode()
+        self.rows.write_parquet(file := io.BytesIO(), metadata={_ABOUT: about})
+        return file.getvalue()
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            content = path.read_bytes()
+            about = TypeAdapter(About).validate_json(pl.read_parquet_metadata(content)[_ABOUT])
+            return cls(about, pl.read_parquet(content))
+        except (pl.exceptions.PolarsError, KeyError, ValueError):
+            raise InputError(
+                f"{path} is damaged, or is from a later version. Copy it again, or remove it and "
+                "give all the site's rows."
+            ) from None
+
+
+def _alike(parts: Sequence[pl.DataFrame]) -> list[pl.DataFrame]:
+    """Spell the columns of the second part as the first does, and fill in any lacking follow-up."""
+    old, new = parts
+    spelled = {name.casefold(): name for name in old.columns}
+    new = new.rename(lambda name: spelled.get(name.casefold(), name))
+    changed = [
+        name.partition(":")[2]
+        for name in new.columns
+        if name in old.columns
+        and old[name].count() * new[name].count()
+        and old[name].dtype.is_numeric() != new[name].dtype.is_numeric()
+    ]
+    if changed:
+        notice(f"{listed(changed)} changed between numbers and words since the last run.")
+    if "follow_up" not in {*old.columns, *new.columns}:
+        return [old, new]
+    return [
+        part
+        if "follow_up" in part.columns
+        else part.with_columns(follow_up=pl.Series(np.full((len(part), 3), np.nan)))
+        for part in (old, new)
+    ]
