@@ -25,7 +25,7 @@ import secondsite
 from secondsite.progress import hide_progress
 
 MONTHS = ["sty", "lut", "mar", "kwi", "maj", "cze", "lip", "sie", "wrz", "pa", "lis", "gru"]
-RUNS, CHANGE_AT = 400, 2500
+RUNS, CHANGE_AT = 300, 2500
 
 
 def off(rows, risk):

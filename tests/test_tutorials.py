@@ -114,6 +114,20 @@ def test_predictions(cli):
     assert all(part in shown for part in ("Simulated data", "prob minus score", "<table>", "<img"))
 
 
+def test_monitoring(quick, real_data):
+    shutil.copy(real_data / "cohorts/picai.csv", ".")
+    follow(TUTORIALS / "monitoring.md", quick)
+    before, zgt, pcnn = (
+        json.loads(Path(n, "metrics.json").read_text()) for n in ("before", "ZGT", "PCNN")
+    )
+    effects = {one["name"]: one["effect"] for one in before["case_mix"]["shifts"]}
+    assert min(effects["patient_age"], effects["prostate_volume"]) > 0.02
+    assert not (before["performance"] or zgt["alarms"] or pcnn["alarms"])
+    found = zgt["performance"]["event"]
+    assert found["original_observed_expected"]["value"] < 0.65 < found["observed_expected"]["value"]
+    assert pcnn["update"]["event"]["slope"] < 0.5
+
+
 def test_databases(quick, real_data):
     Path("raw").symlink_to(real_data / "raw")
     _, (*_, printed) = follow(TUTORIALS / "databases.md", quick)

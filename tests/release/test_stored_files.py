@@ -73,6 +73,15 @@ def test_a_stored_twin_gives_its_corrected_effects():
     assert_frame_equal(found[stored.columns], stored, abs_tol=0.05, rel_tol=0)
 
 
+def test_a_stored_run_of_monitor_goes_on_as_it_did():
+    run = secondsite.monitor(SECOND / "monitored", SECOND / "monitored-next.csv")
+    stored = pl.read_csv(
+        SECOND / "monitored-next-risks.csv", schema_overrides=run.predictions.schema
+    )
+    assert_frame_equal(run.predictions[stored.columns], stored, abs_tol=1e-5, rel_tol=1e-4)
+    assert run.metrics["performance"]["event"]["first"] == "2020-01-01"
+
+
 def test_a_stored_twin_travels_on(hospitals, tmp_path):
     options = {"from_model": STORED / "twin.safetensors", "epochs": 1, "resamples": 0}
     run = secondsite.train_twin(hospitals[2], tmp_path, **options)

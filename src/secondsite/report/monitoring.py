@@ -129,7 +129,11 @@ def _verdict(found: Findings) -> str:
         raised = counted(len(alarms), "alarm")
         return f"Monitoring raised {raised} at {site}{among}: {joined(each)}."
     if found.has_learned:
-        return f"Monitoring raised no alarm at {site}."
+        wholes = (one.everyone.whole for one in found.performance.values())
+        ratios = [ratio for one in wholes if (ratio := one.ratio(one.original)).excludes(1)]
+        ways = {"low" if (ratio.value or 0) > 1 else "high" for ratio in ratios}
+        off = f"The original risks were too {' or too '.join(sorted(ways))}. " * bool(ways)
+        return f"{off}Nothing changed enough over time at {site} to raise an alarm."
     return f"Too few outcomes are known at {site} to update the risks, so they are unchanged."
 
 
