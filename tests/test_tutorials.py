@@ -122,7 +122,7 @@ def test_monitoring(quick, real_data):
     )
     effects = {one["name"]: one["effect"] for one in before["case_mix"]["shifts"]}
     assert min(effects["patient_age"], effects["prostate_volume"]) > 0.02
-    assert not (before["performance"] or zgt["alarms"] or pcnn["alarms"])
+    assert (before["performance"], zgt["alarms"], pcnn["alarms"]) == ({}, [], [])
     found = zgt["performance"]["event"]
     assert found["original_observed_expected"]["value"] < 0.65 < found["observed_expected"]["value"]
     assert pcnn["update"]["event"]["slope"] < 0.5

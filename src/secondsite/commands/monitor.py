@@ -27,6 +27,7 @@ from secondsite.learners.base import Model
 from secondsite.learners.predictions import predictions_of
 from secondsite.learners.recalibration import spreads_of_table, with_risks_beside
 from secondsite.learners.record import GIVEN
+from secondsite.learners.registry import load
 from secondsite.monitoring.case_mix import CaseMix, case_mix, expectation, inputs_by_row
 from secondsite.monitoring.dates import Dates, day_in_words, day_of
 from secondsite.monitoring.history import About, History
@@ -202,8 +203,9 @@ def _earlier_history(model: Any) -> History | None:
     if path.name != run_folder.MODEL or not beside.is_file():
         return None
     history = History.read(beside)
-    is_current = "alarms" in run_folder.read_metrics(path.parent)
-    return history if is_current or not history.about.table else None
+    if history.about.table and path.exists():
+        return history if load(path, "cpu").card.monitoring == history.about.written_with else None
+    return history
 
 
 def _from_model(
