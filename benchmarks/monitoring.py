@@ -16,16 +16,17 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-from common import children_cpu, command, no_figures
+from common import children_cpu, command, no_figures, peak_memory
 from monitored_sites import EQUATION, patients
 from sklearn.metrics import log_loss
 from stroke import BASELINE, trial
 
 import secondsite
+from secondsite.calibration.dynamic import Posterior
 from secondsite.progress import hide_progress
 
 MONTHS = ["sty", "lut", "mar", "kwi", "maj", "cze", "lip", "sie", "wrz", "pa", "lis", "gru"]
-RUNS, CHANGE_AT = 300, 2500
+RUNS, CHANGE_AT = 400, 2500
 
 
 def off(rows, risk):
@@ -59,7 +60,7 @@ def stroke():
 def right():
     for years in (1, 5):
         rises = []
-        for seed in range(RUNS):
+        for seed in range(RUNS // 4):
             rows = patients(2000, seed, per_day=2000 / 365 / years)
             risks = secondsite.monitor(MODEL, rows, delay="30d").predictions
             before, after = (log_loss(risks["label"], risks[n]) for n in ("original_risk", "risk"))
@@ -70,10 +71,11 @@ def right():
 
 def alarms():
     """The delay counts the patients whose outcomes were known by the alarm, from the change on."""
+    Posterior.updated = lambda posterior, *_: posterior  # it is slow, and no alarm depends on it
     for name, settings in {
         "no change": {},
         "no change, odds 1.5 times too low throughout": {"odds": 1.5, "since": 0},
-        "no change, 30% have the event": {"intercept": -1.0},
+        "no change, odds 5 times too low and a slope of 0.5": {"odds": 5, "slope": 0.5},
     }.items():
         each = (monitored(seed, **settings) for seed in range(RUNS))
         print(
@@ -124,8 +126,6 @@ rows.to_csv(sys.argv[2])
 
 
 def speed():
-    from common import peak_memory
-
     for count in (5_000, 100_000, 1_000_000, 2_000_000):
         patients(count, 0, per_day=count / 3650).write_csv(path := FOLDER / "site.csv")
         began = children_cpu()
@@ -144,5 +144,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, hide_progress():
         FOLDER = Path(folder)
         (MODEL := FOLDER / "equation.toml").write_text(EQUATION)
-        for part in sys.argv[1:] or ("stroke", "right", "alarms", "speed"):
+        for part in sys.argv[1:] or ("stroke", "right", "speed", "alarms"):
             globals()[part]()

@@ -16,9 +16,7 @@ male = 0.5
 """
 
 
-def patients(
-    count, seed, *, per_day=5, since=0, odds=1, slope=1, unit=1, odds_in_men=1, intercept=-2.6
-):
+def patients(count, seed, *, per_day=5, since=0, odds=1, slope=1, unit=1, odds_in_men=1):
     """A tenth have the event. The other settings hold from the patient `since` on."""
     rng, later = np.random.default_rng(seed), np.arange(count) >= since
     age, male = rng.normal(65, 15, count).round(), rng.integers(0, 2, count)
@@ -33,6 +31,6 @@ def patients(
             "age": age,
             "male": male,
             "creatinine": creatinine * np.where(later, unit, 1),
-            "label": (rng.random(count) < expit(intercept + score + later * change)).astype(int),
+            "label": (rng.random(count) < expit(-2.6 + score + later * change)).astype(int),
         }
     )

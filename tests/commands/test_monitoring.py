@@ -456,6 +456,11 @@ def test_as_of_lets_the_last_outcomes_count(equation):
         (lambda rows: rows, {"delay": "6m"}, "minutes or 6 months"),
         (lambda rows: rows, {"delay": "1d", "as_of": "2020-01-02"}, "before the latest"),
         (lambda rows: rows, {"delay": "1d", "as_of": "soon"}, "must be a date"),
+        (
+            lambda rows: rows.with_columns(rows["start"].scatter(7, date(2029, 1, 2))),
+            {"delay": "1d"},
+            "2029-01-02 lie",
+        ),
         (lambda rows: rows.drop("start"), {"delay": "1d"}, "has no dates"),
         (lambda rows: rows.with_columns(start=7), {"delay": "1d"}, "has no dates"),
         (lambda rows: rows.with_columns(site="male"), {"delay": "1d"}, "at one site"),

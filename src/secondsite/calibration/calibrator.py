@@ -75,9 +75,10 @@ def log_loss(
         residuals, weighed = weights[:, None] * residuals, weights[:, None] * p
     along = weighed * (logits - (p * logits).sum(1, keepdims=True))
     hessian = np.empty((len(beta), len(beta)))
-    hessian[0] = hessian[:, 0] = np.r_[np.vdot(along, logits), along.sum(0)]
+    hessian[0, 0] = np.vdot(along, logits)
+    hessian[0, 1:] = hessian[1:, 0] = along.sum(0)
     hessian[1:, 1:] = np.diag(weighed.sum(0)) - weighed.T @ p
-    return np.r_[loss, np.vdot(residuals, logits), residuals.sum(0), hessian.ravel()]
+    return np.concatenate([[loss, np.vdot(residuals, logits)], residuals.sum(0), hessian.ravel()])
 
 
 def log_log_loss(

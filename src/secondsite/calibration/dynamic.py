@@ -54,7 +54,7 @@ class Posterior:
     @property
     def calibrations(self) -> Calibrations:
         """The update to apply."""
-        none = np.r_[1.0, self.centre]
+        none = np.array([1.0, *self.centre])
         beta = none + scipy.special.expit(self.log_odds) * (np.array(self.mean) - none)
         slope = max(float(beta[0]), LEAST_SLOPE)
         return tuple(Calibration(at, slope) for at in (beta[1:] - slope * none[1:]).tolist())
@@ -66,20 +66,19 @@ class Posterior:
         drift = _variances([YEARLY_DRIFT] * len(self.centre)) * (day - self.day) / 365.25
         mean, covariance = np.array(self.mean), self.covariance + np.diag(drift)
         precision, centred = np.linalg.inv(covariance), scores - self.centre
-
-        def posterior(beta: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-            value, gradient, hessian = unpacked(loss(labels, centred, beta, weights), len(beta))
-            pull = precision @ (beta - mean)
-            return value + pull @ (beta - mean) / 2, gradient + pull, hessian + precision
+        tried: dict[bytes, tuple[float, np.ndarray]] = {}
 
         def derivatives(beta: np.ndarray) -> tuple[float, np.ndarray]:
-            value, gradient, hessian = posterior(beta)
-            return value, -np.linalg.solve(hessian, gradient)
+            value, gradient, hessian = unpacked(loss(labels, centred, beta, weights), len(beta))
+            pull, hessian = precision @ (beta - mean), hessian + precision
+            value += pull @ (beta - mean) / 2
+            tried[beta.tobytes()] = value, hessian
+            return value, -np.linalg.solve(hessian, gradient + pull)
 
         mode = newton(derivatives, mean, CLOSE_ENOUGH)[0]
-        value, _, hessian = posterior(mode)
+        value, hessian = tried[mode.tobytes()]
         with_update = value + np.linalg.slogdet(covariance @ hessian)[1] / 2
-        without = loss(labels, centred, np.r_[1.0, self.centre], weights)[0]
+        without = loss(labels, centred, np.array([1.0, *self.centre]), weights)[0]
         log_odds = min(max(self.log_odds + without - with_update, LEAST_LOG_ODDS), MOST_LOG_ODDS)
         narrowed = _nested(np.linalg.inv(hessian))
         return type(self)(self.centre, tuple(mode.tolist()), narrowed, float(log_odds), day)

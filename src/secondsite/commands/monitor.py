@@ -360,6 +360,7 @@ def _history(
         history = History(about, new.rows).after(earlier)
     elif about.resumed:
         history = _resumed(history)
+    history.require_no_stray_dates()
     last = max(history.last_day, earlier.about.as_of if earlier else history.last_day)
     if as_of is not None and (last := day_of(as_of, about.dated)) < history.day.max():
         latest = day_in_words(int(history.day.max()), about.dated)
@@ -387,6 +388,11 @@ def _resumed(history: History) -> History:
     return history
 
 
+def _patients(rows: Predictions) -> int:
+    named = rows.keys.select(pl.coalesce("patient", "id")).to_series()
+    return len(named) if named.has_nulls() else named.n_unique()
+
+
 def _write(folder: Path | None, given: _Given, history: History | None, force: bool) -> Monitoring:
     original, model = given.predictions, given.model
     about, updated = history.about if history else given.about, original
@@ -411,9 +417,7 @@ def _write(folder: Path | None, given: _Given, history: History | None, force: b
         files[EQUATION] = equation_file(model)
 
     limit = about.limits.min_cell_count
-    enough = (
-        len(np.unique(original.patients())) >= limit and not np.isnan(original.risks).all(0).any()
-    )
+    enough = _patients(original) >= limit and not np.isnan(original.risks).all(0).any()
     each = zip(about.outcome.names, original.risks.T, about.spreads, strict=True)
     expected = {name: expectation(risks, spread) for name, risks, spread in each if enough}
     found = Findings(about, course, results, expected, given.case_mix if enough else None)

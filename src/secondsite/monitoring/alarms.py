@@ -28,7 +28,7 @@ MOST_ALARMS = 20  # of one kind, for one outcome or input
 EVENT_RATE = 0.1  # with a rarer outcome, a window is as long as it takes to expect as many events
 RIGHT_AT_FIRST = 0.25  # the prior probability that the original risks suit the first baseline
 FEWEST_EVENTS = 10  # and as many patients without one, for an AUROC
-LOGIT_BINS = np.arange(-10, 10, 0.25)
+GRID, MOST_STEPS = 0.25, 20  # the spacing of logits in a histogram, and steps of Newton's method
 QUANTILES, MOST_LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9), 8
 BY_CHANCE = 0.01  # that some input is blamed for a change which affects all patients alike
 
@@ -42,7 +42,7 @@ class Window:
     fall: float
 
 
-CALIBRATION = Window(120, 4.4, 4.4), Window(490, 3.27, 4.1), Window(2000, 4.0, 4.0)
+CALIBRATION = Window(120, 4.4, 4.4), Window(490, 3.23, 4.1), Window(2000, 4.0, 4.0)
 DISCRIMINATION = Window(500, np.inf, 4.1), Window(2000, 4.2, 4.0)
 INPUT = Window(150, 4.3, np.inf), Window(1000, 4.2, np.inf)
 
@@ -124,52 +124,64 @@ def outcome_changes(
 
     The labels and the original risks are those of the batches' rows.
     """
-    weights, risks = batches.weights, clipped(risks)
-    sums = np.column_stack(
-        [batches.totals(weights * x) for x in (labels, risks, risks * (1 - risks))]
-    )
-    expected = np.diff(sums[:, 1]).clip(max=np.diff(batches.totals(weights * (1 - risks))))
-    counted = np.diff(batches.totals(weights))
-    patients = np.r_[0, np.minimum(counted.cumsum(), expected.cumsum() / EVENT_RATE)]
+    weights = batches.weights
+    expected = np.minimum(*(np.diff(batches.totals(weights * p)) for p in (risks, 1 - risks)))
+    patients = np.minimum(batches.totals(weights), np.r_[0, expected.cumsum()] / EVENT_RATE)
+    # Each row is shared between the two nearest points of a grid of logits.
+    place = logit(clipped(risks)) / GRID
+    first, below = np.floor(place.min()), np.floor(place)
+    grid = np.arange(first, below.max() + 2) * GRID
+    bins, share = (below - first).astype(int) + len(grid) * (labels == 1), place - below
+    counts = batches.histograms(bins, 2 * len(grid), weights * (1 - share))
+    counts += batches.histograms(bins + 1, 2 * len(grid), weights * share)
 
     def in_calibration(start: int) -> Change | None:
-        test = partial(_calibration_test, spread.intercept, RIGHT_AT_FIRST * (start == 0))
-        return _first_change(sums, patients, test, CALIBRATION, start, outcomes)
+        test = partial(_calibration_test, grid, spread.intercept, RIGHT_AT_FIRST * (start == 0))
+        return _first_change(counts, patients, test, CALIBRATION, start, outcomes)
 
-    bins, count = np.digitize(logit(risks), LOGIT_BINS), len(LOGIT_BINS) + 1
-    counts = batches.histograms(bins + count * (labels == 1), 2 * count, weights)
     in_auroc = partial(_first_change, counts, patients, _auroc_test, DISCRIMINATION, tests=outcomes)
     return list(_changes(in_calibration)), list(_changes(in_auroc))
 
 
 def _calibration_test(
-    spread: float, right: float, before: np.ndarray, since: np.ndarray
+    grid: np.ndarray, spread: float, right: float, before: np.ndarray, since: np.ndarray
 ) -> np.ndarray:
-    """Compare the odds of the event, beside those of the original risks.
+    """Compare calibration intercepts by the signed root of their likelihood ratio.
 
-    The totals are of the events, of the risks and of their variances. `right` is the prior
-    probability that the risks suit the baseline, whose own error then need not count in full.
+    The histograms are over the `grid` of logits, without the event and then with it. `right` is the
+    prior probability that the risks suit the baseline, whose own error then need not count in full.
     """
 
-    def binomial(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the events, the size and the logit of a binomial with the same two moments."""
-        events, expected, variance = sums.T
-        risk = clipped(1 - variance / expected)
-        return events, np.maximum(expected / risk, events), logit(risk)
+    def information(rows: np.ndarray, p: np.ndarray) -> np.ndarray:
+        return (rows * p * (1 - p)).sum(1)
 
-    events, size, usual = binomial(before)
-    shift = logit((events + 0.5) / (size + 1)) - usual
-    variance = 1 / (events + 0.5) + 1 / (size - events + 0.5)
+    def intercept(rows: np.ndarray, events: np.ndarray) -> np.ndarray:
+        wanted, found = events.clip(0.5, rows.sum(1) - 0.5), np.zeros(len(rows))
+        for _ in range(MOST_STEPS):
+            p = expit(grid + found[:, None])
+            step = ((wanted - (rows * p).sum(1)) / information(rows, p)).clip(-1.5, 1.5)
+            found += step
+            if not (np.abs(step) > 1e-3).any():
+                break
+        return found
+
+    others, events = np.split(before, 2, axis=1)
+    shift = intercept(rows := others + events, events.sum(1))
+    p = expit(grid + shift[:, None])
+    variance = 1 / information(rows, p)
+    # Outcomes scatter more than the risks imply if the calibration slope is under 1.
+    dispersion = np.maximum((others * p**2 + events * (1 - p) ** 2).sum(1) * variance, 1)
     wide = variance + spread**2
     evidence = (shift**2 * (1 / variance - 1 / wide) + np.log(variance / wide)) / 2
     is_off = expit(evidence - logit(right))
-    variance = is_off * (variance + (1 - is_off) * shift**2)
-    events, size, usual = binomial(since)
-    expected = size * expit(usual + is_off * shift)
-    deviance = xlogy(events, events / expected)
-    deviance += xlogy(size - events, (size - events) / (size - expected))
-    inflation = 1 + variance * expected * (1 - expected / size)
-    return np.sign(events - expected) * np.sqrt(2 * deviance.clip(0) / inflation)
+    usual, variance = is_off * shift, is_off * (variance + (1 - is_off) * shift**2)
+
+    others, events = np.split(since, 2, axis=1)
+    latest = intercept(rows := others + events, events.sum(1))
+    old, new = (grid + one[:, None] for one in (usual, latest))
+    ratio = events * (new - old) - rows * (np.logaddexp(0, new) - np.logaddexp(0, old))
+    inflation = dispersion * (1 + variance * information(rows, expit(old)))
+    return np.sign(latest - usual) * np.sqrt(2 * ratio.sum(1).clip(0) / inflation)
 
 
 def _auroc_test(before: np.ndarray, since: np.ndarray) -> np.ndarray:

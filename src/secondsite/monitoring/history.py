@@ -17,13 +17,12 @@ from pydantic import TypeAdapter
 
 from secondsite.calibration.calibrator import Spread
 from secondsite.calibration.dynamic import Posterior
-from secondsite.disclosure import Limits
+from secondsite.disclosure import MIN_PATIENTS, Limits
 from secondsite.errors import InputError, listed
 from secondsite.learners.card import Monitored
 from secondsite.metrics.censoring import FollowUp
 from secondsite.metrics.sample import Outcome
-from secondsite.monitoring.batches import is_first
-from secondsite.monitoring.dates import Dates
+from secondsite.monitoring.dates import Dates, day_in_words
 from secondsite.notices import notice
 from secondsite.sites.predictions.columns import Columns
 from secondsite.sites.predictions.table import KEYS, Predictions
@@ -31,6 +30,7 @@ from secondsite.sites.predictions.table import KEYS, Predictions
 BY, INPUT = "by:", "input:"  # begin the names of the columns of subgroups and of inputs
 MORE_BLANK = 0.1  # a share of blank labels that exceeds the usual one by this much is no chance
 BLOCK = 100  # rows in order of date, whose share of blank labels is compared with the others'
+STRAY_DAYS = 3 * 365  # a gap that sets a few dates apart, unless the others span far more
 _ABOUT = "secondsite"  # the key of the file's metadata
 
 
@@ -140,7 +140,7 @@ class History:
         return self.about.resumed.posteriors[track] if self.about.resumed else None
 
     def patients_in(self, rows: np.ndarray) -> int:
-        return int(is_first(self.patient[rows]).sum())
+        return pl.Series(self.patient[rows]).n_unique()
 
     @property
     def is_labelled(self) -> bool:
@@ -149,13 +149,31 @@ class History:
 
     @property
     def last_day(self) -> int:
-        """The latest day that the rows speak of, by which they must have been exported."""
+        """The latest day that the rows speak of, by which they must have been exported.
+
+        A few rows must reach it by their follow-up, so that one wrong number does not move it.
+        """
         hours = self.rows["hours"].to_numpy()
+        latest = hours.max()
         if self.about.horizon and "follow_up" in self.rows.columns:
-            hours = (
-                hours + np.nan_to_num(self.rows["follow_up"].to_numpy()[:, 0]) * self.about.horizon
-            )
-        return int(hours.max() // 24)
+            followed = np.nan_to_num(self.rows["follow_up"].to_numpy()[:, 0]) * self.about.horizon
+            latest = max(latest, np.sort(hours + followed)[-MIN_PATIENTS:][0])
+        return int(latest // 24)
+
+    def require_no_stray_dates(self) -> None:
+        """Refuse a few dates that lie far from all the others. A mistyped year would make every
+        outcome seem due, or let the first patients' outcomes seem known far too soon."""
+        days = np.sort(self.day)
+        few = min(max(len(days) // 100, MIN_PATIENTS), len(days) // 10)
+        usual = days[few : len(days) - few]
+        for ends in (days[: few + 1], days[-few - 1 :]):
+            if few and (gaps := np.diff(ends)).max() > max(STRAY_DAYS, np.ptp(usual) / 2):
+                far = ends[0] if ends[0] < usual[0] else ends[-1]
+                raise InputError(
+                    f"At {self.about.site}, a few dates such as "
+                    f"{day_in_words(int(far), self.about.dated)} lie {gaps.max():,.0f} days from "
+                    "all the others. Correct them, or leave them blank."
+                )
 
     def after(self, earlier: Self) -> Self:
         """Add the earlier rows, less those that are given again."""
