@@ -1,25 +1,25 @@
-"""Results across sites: the prediction interval's coverage, the bias of the average site, how
-often a calibrated site is named, and the time for many sites.
+"""Results across sites: the prediction interval's coverage, the bias of the average site, and how
+often a calibrated site is named.
 
-across_sites.py [formula] [large] [little] [follow-up] [small] [hidden] [named] [speed]
+across_sites.py [formula] [large] [little] [follow-up] [small] [hidden] [named]
 
-All the data is simulated. `small` takes the sizes of the stroke trial's hospitals.
+All the data is simulated. `large`, `little` and `follow-up` draw 400 meta-analyses from a pool of
+2,000 sites with 100 to 2,000 patients each, and test each interval on 400 new sites. They do so for
+the paired differences from a second model too. `formula` draws normal estimates instead.
+`small` takes the sizes of the stroke trial's hospitals, and `hidden` has counts under the limit.
 """
 
 import logging
 import sys
-import tempfile
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import polars as pl
-from common import command, real_data, seconds
+from common import real_data
 from scipy import stats
 from scipy.special import expit
 from site_samples import simulated_site, true_ratio, validation_of
 
-import secondsite
 from secondsite.metrics.bootstrap import Z
 from secondsite.metrics.comparison import Comparison
 from secondsite.metrics.estimate import Estimate
@@ -41,13 +41,6 @@ THRESHOLD, RESAMPLES = 0.2, 200
 SITES, NEW_SITES, ANALYSES = 2000, 400, 400
 # The SDs between sites of the true intercept, the true slope and the logarithm of the case mix.
 SPREADS = {"large": (0.4, 0.15, 0.15), "small": (0.1, 0.04, 0.04)}
-
-
-def site_rows(rng, patients, spread):
-    shift, tilt, mix = rng.normal(0, spread)
-    z = rng.normal(0, 1.3 * np.exp(mix), patients)
-    label = rng.random(patients) < expit(-1.5 + shift + (1 + tilt) * z)
-    return pl.DataFrame({"label": label, "risk": expit(z - 1.5)})
 
 
 def usual_width(estimates, scale):
@@ -222,35 +215,6 @@ def named():
         print(name, *(f"{share:.1%}" for share in np.mean(found, 0)), flush=True)
 
 
-def speed():
-    rng = np.random.default_rng(0)
-    with tempfile.TemporaryDirectory() as folder:
-        path, out = Path(folder) / "predictions.csv", Path(folder) / "report"
-
-        def timed(rows):
-            rows.write_csv(path)
-            options = "--threshold", THRESHOLD, "--out", out, "--force"
-            return min(command("validate", path, *options)[0] for _ in range(3))
-
-        def in_python(rows):
-            return seconds(
-                lambda: secondsite.validate(rows, out, threshold=THRESHOLD, force=True), 3
-            )
-
-        for count, patients in ((500, 10), (500, 40), (500, 200), (2000, 50)):
-            each = (
-                site_rows(rng, patients, SPREADS["large"]).with_columns(site=at)
-                for at in range(count)
-            )
-            rows = pl.concat(each)
-            many, one = timed(rows), timed(rows.drop("site"))
-            print(
-                f"{count} sites of {patients}: {many:.1f} s, {many / one:.1f}× one site", end="; "
-            )
-            many, one = in_python(rows), in_python(rows.drop("site"))
-            print(f"without start-up {many:.1f} s, {many / one:.1f}×", flush=True)
-
-
 logging.getLogger("secondsite").setLevel(logging.ERROR)
 PARTS = {
     "formula": formula,
@@ -260,7 +224,6 @@ PARTS = {
     "small": small,
     "hidden": hidden,
     "named": named,
-    "speed": speed,
 }
 for part in sys.argv[1:] or PARTS:
     PARTS[part]()

@@ -1,13 +1,12 @@
 """Risks by a horizon, where some patients are censored.
 
-follow_up.py [truth] [entry] [coarse] [stroke] [pbcseq] [speed]
+follow_up.py [truth] [entry] [coarse] [stroke] [pbcseq]
 
 `truth` gives each learner's observed/expected on simulated patients, with and without follow-up.
 `entry` does so with delayed entry, and gives the coverage of the measures' intervals there.
 `coarse` compares the mean risk with the observed one, where times are rounded to whole units.
 `stroke` runs `crossvalidate regression` over the International Stroke Trial's countries.
 `pbcseq` compares the learners with a landmark Cox model, for death within two years of each visit.
-`speed` times `validate` on a million patients, beside a loop over scikit-survival.
 """
 
 import sys
@@ -18,13 +17,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import polars as pl
-from common import command, no_figures, real_data, seconds
+from common import no_figures, real_data
 from equation import columns_by_hand
 from lifelines import CoxPHFitter
 from lost import HORIZON, entrants, patients
 from lost import site as simulated_site
-from sksurv import metrics
-from sksurv.util import Surv
 from stroke import BASELINE
 from visit_sites import folds
 
@@ -36,7 +33,7 @@ from secondsite.metrics.site import estimates
 from secondsite.progress import hide_progress
 
 LEARNERS = ("regression", "trees", "twin")
-SEEDS, RESAMPLES, TWO_YEARS = 5, 1000, 730.5
+SEEDS, TWO_YEARS = 5, 730.5
 
 
 def trained(learner, site, **options):
@@ -198,37 +195,9 @@ def pbcseq():
             print(f"{learner}, {key}: {ours}; Cox {cox}; difference {gap}")
 
 
-def speed():
-    for count, competing in ((2000, True), (100_000, False), (10**6, False), (10**6, True)):
-        rows, risk = patients(count, competing=competing)
-        rows = rows.select("label", "follow_up", risk=risk() * noise(count))
-        rows.write_csv(path := FOLDER / "risks.csv")
-        options = ("--follow-up", "follow_up", "--horizon", HORIZON, "--competing", 2)
-        time, memory = command(
-            "validate", path, *options, "--threshold", 0.2, "--out", FOLDER / "report", "--force"
-        )
-        print(f"{count:,} patients, competing {competing}: {time:.0f} s, {memory:.2f} GB")
-        if not competing:
-            peer = RESAMPLES * seconds(lambda rows=rows: scikit_survival(rows), 3)
-            print(f"  scikit-survival: {peer:.0f} s, {peer / time:.0f}×")
-
-
-def noise(count):
-    """It makes all the risks distinct, as a real model's are."""
-    return np.random.default_rng(0).uniform(0.99, 1, count)
-
-
-def scikit_survival(rows):
-    """One resample's AUROC and Brier score. Its C takes a time that grows with the rows squared."""
-    label, time, risk = rows.sample(fraction=1, with_replacement=True).to_numpy().T
-    y = Surv.from_arrays(label == 1, time)
-    metrics.cumulative_dynamic_auc(y, y, risk, HORIZON)
-    metrics.brier_score(y, y, 1 - risk, HORIZON)
-
-
 if __name__ == "__main__":
     no_figures()
     with tempfile.TemporaryDirectory() as folder, hide_progress():
         FOLDER = Path(folder)
-        for part in sys.argv[1:] or ("truth", "entry", "coarse", "stroke", "pbcseq", "speed"):
+        for part in sys.argv[1:] or ("truth", "entry", "coarse", "stroke", "pbcseq"):
             globals()[part]()

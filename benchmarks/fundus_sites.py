@@ -1,4 +1,4 @@
-"""The default image model from one site to the others, beside the anchored head on mean features.
+"""The default image model from one site to the others.
 
     python benchmarks/fundus_sites.py RAHIM ODIR RIM_ONE OUT [PART...]
 
@@ -32,13 +32,12 @@ DISCS = {
     "acrima": secondsite.describe_site(real_data("fundus/acrima"), positive="glaucoma"),
     "rim-one": rim_one_site(sys.argv[3]),
 }
-RECIPES = {"default": {}, "anchored": {"fisher": 100}}
 
 
-def run(name, sites, external=(), seeds=SEEDS, **options):
+def run(name, sites, external=(), **options):
     """Train with each seed, and print the mean measures at each site. Return the folders."""
-    folders = [out / name / str(seed) for seed in seeds]
-    for seed, folder in zip(seeds, folders, strict=True):
+    folders = [out / name / str(seed) for seed in SEEDS]
+    for seed, folder in zip(SEEDS, folders, strict=True):
         if not (folder / "metrics.json").exists():
             secondsite.train_images(
                 sites, folder, external=external, seed=seed, resamples=0, **options
@@ -70,30 +69,16 @@ def but(*names):
 
 
 def one_site():
-    for recipe, options in RECIPES.items():
-        for name in SITES:
-            run(f"{recipe}/{name}", only(name), but(name), **options)
+    for name in SITES:
+        run(f"default/{name}", only(name), but(name))
 
 
 def two_sites():
-    """Leave each site out in turn. The other two are trained on in both orders, and pooled."""
+    """Leave each site out in turn. The other two are trained on one at a time, and pooled."""
     for left_out in SITES:
         first, second = but(left_out)
         run(f"default/{first}+{second}", only(first, second), only(left_out))
-        run(f"default/{second}+{first}", only(second, first), only(left_out), seeds=[0])
         run(f"pooled/{first}+{second}", only(first, second), only(left_out), pooled=True)
-        run(f"anchored/{first}+{second}", only(first, second), only(left_out), fisher=100)
-
-
-def masks():
-    """IDRiD with the masks of those photographs that its segmentation task shares."""
-    (folder := out / "masks").mkdir(parents=True, exist_ok=True)
-    shared = pl.read_csv(lesions / "labels.csv").drop_nulls("same_as_idrid")
-    for image, same in shared.select("image", "same_as_idrid").rows():
-        for mask in lesions.glob(f"masks/{Path(image).stem}_*"):
-            (folder / f"{Path(same).stem}{mask.name[-7:]}").write_bytes(mask.read_bytes())
-    site = secondsite.describe_site(idrid, positive=">=2", masks=folder)
-    run("masks/idrid", {"idrid": site}, but("idrid"))
 
 
 def odir_findings(**names):
@@ -145,6 +130,6 @@ def maps():
             print(name, *(f"{row[0]} {row[1].text}" for row in found.table.rows), sep=" | ")
 
 
-PARTS = one_site, two_sites, masks, glaucoma, glaucoma_uncropped, grades, base, maps
+PARTS = one_site, two_sites, glaucoma, glaucoma_uncropped, grades, base, maps
 for part in [globals()[name] for name in sys.argv[5:]] or PARTS:
     part()

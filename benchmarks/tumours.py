@@ -1,6 +1,12 @@
 """Counterfactual tumour volumes on simulated patients: the twin, a plain GRU and the last value.
 
-tumours.py SEED...   gives 100 · RMSE / 1150 at 1 and 6 steps, for γ = 0, 2 and 4.
+tumours.py SEED...   gives 100 · RMSE / 1150 at 1 and 6 steps, for γ = 0, 2 and 4. A patient dies
+at a volume of 1150, and γ is the strength of the confounding.
+
+The published code and formulas differ in two ways. In the code, test patients are treated without
+regard to the tumour's size, which is `blind` here; the formulas' test patients are scored too. In
+the formulas, training patients can be treated from their first day, and so can ours. In the code
+they cannot, which may favour us.
 """
 
 import logging

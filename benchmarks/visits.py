@@ -1,6 +1,6 @@
 """A twin of visits on GRAPE and pbcseq with patients held out, and on simulated eyes.
 
-python benchmarks/visits.py grape|ablation|pbcseq|simulated|cost [--seeds N]
+python benchmarks/visits.py grape|ablation|pbcseq|simulated [--seeds N]
 """
 
 import argparse
@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import polars as pl
-from common import no_figures, seconds
+from common import no_figures
 from sklearn.linear_model import LinearRegression
 from sklearn.metrics import roc_auc_score
 from statsmodels.formula.api import mixedlm
@@ -235,29 +235,12 @@ def simulated(seeds):
             )  # fmt: skip
 
 
-def cost(_):
-    """Whole runs with their reports. The first of GRAPE fills the cache of features."""
-    with tempfile.TemporaryDirectory() as folder:
-        train = functools.partial(secondsite.train_twin, out=folder, force=True)
-        site = grape_site(grape_table(), True)
-        print(f"GRAPE: {[round(seconds(lambda: train(site))) for _ in range(2)][1]} s")
-        table = pbc_table()
-        more = pl.concat(table.with_columns(pl.col("id", "patient") + 1000 * n) for n in range(4))
-        for name, rows in {
-            "pbcseq": table,
-            "its gaps ten times as long": table.with_columns(pl.col("time") * 10),
-            "four times its patients": more,
-        }.items():
-            print(f"{name}: {seconds(lambda rows=rows: train(pbc_site(rows), epochs=20)):.0f} s")
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (grape, ablation, pbcseq, simulated, cost)}
+    parts = {part.__name__: part for part in (grape, ablation, pbcseq, simulated)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--seeds", type=int, default=3)
     given = parser.parse_args()
-    if given.part != "cost":
-        no_figures()
+    no_figures()
     with hide_progress():
         parts[given.part](range(given.seeds))
