@@ -1,12 +1,14 @@
 """Results across sites: the prediction interval's coverage, the bias of the average site, and how
 often a calibrated site is named.
 
-across_sites.py [formula] [large] [little] [follow-up] [small] [hidden] [named]
+across_sites.py [large] [little] [follow-up] [small] [hidden] [named]
 
 All the data is simulated. `large`, `little` and `follow-up` draw 400 meta-analyses from a pool of
 2,000 sites with 100 to 2,000 patients each, and test each interval on 400 new sites. They do so for
-the paired differences from a second model too. `formula` draws normal estimates instead.
+the paired differences from a second model too. A coverage is uncertain by about one point.
+`follow-up` censors up to a third of the patients. SPREADS says how much the sites differ.
 `small` takes the sizes of the stroke trial's hospitals, and `hidden` has counts under the limit.
+`named` makes 300 validations of 12 sites whose risks are right, with 20 to 1,000 patients each.
 """
 
 import logging
@@ -20,9 +22,7 @@ from scipy import stats
 from scipy.special import expit
 from site_samples import simulated_site, true_ratio, validation_of
 
-from secondsite.metrics.bootstrap import Z
 from secondsite.metrics.comparison import Comparison
-from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.measures import measure
 from secondsite.metrics.meta_analysis import (
     AS_IT_IS,
@@ -70,22 +70,6 @@ def show(name, found):
         for covered, width, usual in [np.transpose(rows)]
     )
     print(f"{name}:", "; ".join(cells), flush=True)
-
-
-def formula():
-    """Normal estimates with standard errors of 0.06 to 0.25, under the widest prior and the
-    narrowest of those that are not multiplied by a rate."""
-    rng = np.random.default_rng(0)
-    for tau, count in ((0.05, 30), (0.1, 10), (0.1, 30), (0.3, 3), (0.3, 10), (0.3, 30)):
-        truths, found = stats.norm.ppf(np.arange(0.5, 1000) / 1000, 0, tau), {}
-        for _ in range(600):
-            errors = rng.uniform(0.06, 0.25, count)
-            values = rng.normal(0, np.hypot(errors, tau))
-            each = [Estimate(y, y - Z * e, y + Z * e) for y, e in zip(values, errors, strict=True)]
-            for key in ("intercept", "slope"):
-                row = judged(meta_analysis(each, SCALES[key]), truths, each, AS_IT_IS)
-                found.setdefault(key, []).append(row)
-        show(f"τ {tau}, {count} sites", found)
 
 
 def two_models(rng, patients, spread, censored):
@@ -217,7 +201,6 @@ def named():
 
 logging.getLogger("secondsite").setLevel(logging.ERROR)
 PARTS = {
-    "formula": formula,
     "large": lambda: coverage(["large"]),
     "little": lambda: coverage(["small"]),
     "follow-up": lambda: coverage(["large"], censored=True),

@@ -1,26 +1,16 @@
-"""The folds by which `train regression` judges a cohort's model.
+"""The bias of the folds by which `train regression` judges a cohort's model.
 
-folds.py [speed] [bias]
-
-`speed` times the fit to all the patients and in every fold, on the International Stroke Trial,
-against a statsmodels loop over the same folds with the same terms. Both use one thread.
-`bias` compares each estimate of the AUROC with the saved model's true one, in simulated cohorts.
+It compares each estimate of the AUROC with the saved model's true one, in 60 simulated cohorts for
+each of six settings: 100 or 300 patients, and three strengths of the predictors.
 """
 
 import logging
-import sys
-import time
-import warnings
-from functools import partial
 from itertools import product
 
 import numpy as np
-import pandas as pd
 import polars as pl
-import statsmodels.formula.api as smf
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
-from stroke import BASELINE, trial
 from threadpoolctl import threadpool_limits
 
 from secondsite.experiments.internal_validation import held_out
@@ -30,62 +20,12 @@ from secondsite.progress import hide_progress
 from secondsite.storage.checkpoints import JobStore
 
 OPTIONS = options_of("regression")
-NUMBERS = "AGE", "RSBP", "RDELAY"
-COHORTS, PREDICTORS, REPEATS = 60, 12, 2
+COHORTS, PREDICTORS = 60, 12
 
 
 def judged(read):
     model = fit(OPTIONS, with_tests(OPTIONS, read.development, 0), read.card)
     return model, held_out(model, OPTIONS, read, JobStore(None), 1)
-
-
-def loop(rows, fold):
-    """A level that a fold lacks must be named, and a blank becomes a level of its own."""
-    terms = [
-        f"cr({name}, df=3, constraints='center')"
-        if name in NUMBERS
-        else f"C({name}, levels={sorted(rows[name].unique())})"
-        for name in BASELINE
-    ]
-
-    def fitted(part):
-        model = smf.logit(f"label ~ {' + '.join(terms)}", part)
-        try:
-            return model.fit(disp=0)
-        except np.linalg.LinAlgError:  # Newton's method is its quickest, but needs every level
-            return model.fit(method="lbfgs", disp=0, skip_hessian=True)
-
-    fitted(rows)
-    return [fitted(rows[fold != at]).predict(rows[fold == at]) for at in np.unique(fold)]
-
-
-def cpu_seconds(work):
-    times = []
-    for _ in range(REPEATS):
-        start = time.process_time()
-        work()
-        times.append(time.process_time() - start)
-    return min(times)
-
-
-def speed():
-    rows = trial("COUNTRY", *BASELINE).drop_nulls("label").with_row_index("id")
-    alone = rows.drop("site")
-    for table in (*(alone.sample(n, seed=0) for n in (400, 1000, 5000)), alone, rows):
-        read = read_for(OPTIONS, table)
-        _, held = judged(read)
-        keys, fold = held.predictions.keys, held.fold_of_row
-        if fold is None:
-            places = {name: at for at, names in enumerate(held.folds) for name in names}
-            fold = keys["site"].replace_strict(places).to_numpy()
-        same = rows[keys["id"].cast(int)].with_columns(pl.col(pl.String).fill_null("missing"))
-        same = pd.DataFrame(same.to_dict(as_series=False))
-        ours, theirs = cpu_seconds(partial(judged, read)), cpu_seconds(partial(loop, same, fold))
-        print(
-            f"{len(table):,} patients, {held.count} folds of {held.by}: {ours:.2f} s, "
-            f"statsmodels {theirs:.2f} s, ratio {ours / theirs:.2f}",
-            flush=True,
-        )
 
 
 def bias():
@@ -114,7 +54,5 @@ def bias():
 
 if __name__ == "__main__":
     logging.disable()
-    warnings.simplefilter("ignore")  # statsmodels' on separation in a rare level
     with hide_progress(), threadpool_limits(1):
-        for name in sys.argv[1:] or ("speed", "bias"):
-            {"speed": speed, "bias": bias}[name]()
+        bias()

@@ -7,6 +7,8 @@ follow_up.py [truth] [entry] [coarse] [stroke] [pbcseq]
 `coarse` compares the mean risk with the observed one, where times are rounded to whole units.
 `stroke` runs `crossvalidate regression` over the International Stroke Trial's countries.
 `pbcseq` compares the learners with a landmark Cox model, for death within two years of each visit.
+Transplant competes. The Cox model has seven chosen terms, and the learners get every column as it
+is. Patients are held out in five folds, over three seeds.
 """
 
 import sys

@@ -1,6 +1,9 @@
 """The seven vitals from a sample of the origins at hospital B: a twin against a linear regression.
 
-forecast_accuracy.py MODEL [PATHS]   for a twin trained on hospital A.
+forecast_accuracy.py MODEL [PATHS]   for a twin of `train twin A.zip --fragments 3`.
+
+The regression reads the last six hours and the running mean of every vital, and is fitted for each
+horizon. Each MSE is divided by that of carrying the last value forward, and then averaged.
 """
 
 import sys

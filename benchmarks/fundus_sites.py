@@ -2,8 +2,13 @@
 
     python benchmarks/fundus_sites.py RAHIM ODIR RIM_ONE OUT [PART...]
 
-RAHIM and RIM_ONE are clones of their repositories, and ODIR holds `images/` and `full_df.csv`. The
-parts are the functions below, and by default all of them run. A finished run is not repeated.
+RAHIM is a clone of the GitHub repository SRahimDR/DR-image-dataset, which is free for academic use
+with attribution. RIM_ONE is one of Daramanohar/Glaucoma-detection, of which only the 311 disc crops
+of the training hospital are used. ODIR holds `images/` and `full_df.csv`. Only its patients whose
+id is a multiple of five are used, and an eye's label comes from its keywords.
+
+The parts are the functions below, and by default all of them run. A finished run is not repeated.
+Each model is trained on one site's training part, and scored on the whole of another.
 """
 
 import itertools
@@ -96,7 +101,6 @@ def glaucoma():
     whole = {"odir": odir_findings(label="glaucoma")}
     for home, away in itertools.permutations(DISCS):
         run(f"disc/{home}", {home: DISCS[home]}, {away: DISCS[away]} | whole)
-    run("disc/both", DISCS, whole)
 
 
 def glaucoma_uncropped():

@@ -4,7 +4,8 @@ membership.py [stroke] [sepsis] [fundus]
 
 This is the loss-threshold attack: whoever holds the model and a patient's record guesses that a low
 loss means a training patient. Each line gives the attack's AUROC, where 0.5 is chance, among all
-patients, among those with the event and among those without it.
+patients, among those with the event and among those without it. The outcome decides much of a
+patient's loss, which is why those two are given. A stay's loss is the mean over its steps.
 """
 
 import logging

@@ -1,29 +1,23 @@
-"""Multiple imputation, against the complete data and against R's mice.
+"""Multiple imputation, against the complete data.
 
-multiple_imputation.py [measures] [coefficients] [speed]
+multiple_imputation.py [measures] [coefficients]
 
 `measures` gives the bias and the coverage of a validation's measures at a simulated site, which has
 40% of two predictors missing. The truth is the measure with complete predictors.
 `coefficients` gives the same for the coefficients of a regression with `imputations`.
-`speed` times 20 imputations of the stroke trial, as it is and with values blanked at random.
-It needs Rscript and mice, which runs with predictive mean matching for every variable.
 """
 
 import logging
-import subprocess
 import sys
-import tempfile
-import time
 from itertools import product
 
 import numpy as np
 import polars as pl
 from scipy import stats
 from scipy.special import expit
-from stroke import BASELINE, trial
 
 from secondsite import Regression
-from secondsite.learners.regression.multiple_imputation import completed_copies, validation_logits
+from secondsite.learners.regression.multiple_imputation import validation_logits
 from secondsite.metrics.measures import measure
 from secondsite.metrics.sample import Outcome, Sample
 from secondsite.sites.records.reader import StayReader
@@ -108,34 +102,6 @@ def coefficients():
             print(f"{mechanism}, {name} imputation:", *cells, sep="  ", flush=True)
 
 
-def speed():
-    rows, rng = (
-        trial("COUNTRY", *BASELINE).drop_nulls("label").drop("site"),
-        np.random.default_rng(0),
-    )
-    blanked = rows.with_columns(
-        pl.when(pl.Series(rng.random(len(rows)) > 0.1)).then(name) for name in BASELINE
-    )
-    for name, table in {
-        "as it is": rows,
-        "2,000, a tenth blank": blanked.sample(2000, seed=0),
-    }.items():
-        parts, start = [StayReader()(table)[0].data], time.process_time()
-        list(completed_copies(parts, IMPUTATIONS, 0))
-        ours = time.process_time() - start
-        with tempfile.NamedTemporaryFile(suffix=".csv") as file:
-            table.write_csv(file.name)
-            script = (
-                f"d <- read.csv('{file.name}', na.strings='', stringsAsFactors=TRUE); "
-                f"t <- system.time(mice::mice(d, {IMPUTATIONS}, 'pmm', printFlag=FALSE)); "
-                "cat(t[1] + t[2])"
-            )
-            theirs = float(subprocess.check_output(["Rscript", "-e", script]))
-        print(
-            f"{name}: {ours:.1f} CPU-seconds against {theirs:.1f}, a ratio of {theirs / ours:.0f}"
-        )
-
-
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["measures", "coefficients", "speed"]:
+    for part in sys.argv[1:] or ["measures", "coefficients"]:
         globals()[part]()

@@ -5,7 +5,7 @@ stroke.py [hospitals] [countries] [crossvalidate] [recalibrate]
 `hospitals` fits the regression to masked sums from the 466 hospitals, and compares the pooled fit.
 The coordinator and the nodes are the real ones, in this process.
 `countries` leaves out, in four groups, the countries that have 200 patients or more.
-`crossvalidate` times that command, with the countries and with the hospitals as the sites.
+`crossvalidate` runs that command, with the countries and with the hospitals as the sites.
 `recalibrate` gives the log loss at a country that was left out, after an update on a few patients.
 """
 
@@ -20,10 +20,9 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-from common import command, real_data, seconds
+from common import command, real_data
 from consortium import Consortium
 from scipy.special import logit
-from sklearn.linear_model import LogisticRegression
 
 import secondsite
 from secondsite.calibration.calibrator import Spread, calibrated, refit, spreads_in
@@ -32,7 +31,6 @@ from secondsite.learners.fit import fit, with_tests
 from secondsite.learners.options import options_of
 from secondsite.learners.predictions import sample_at
 from secondsite.learners.registry import load
-from secondsite.learners.tabular.summaries import feature_rows
 from secondsite.metrics.calibration import Calibration, clipped
 from secondsite.metrics.estimate import Undefined
 from secondsite.metrics.measures import measure
@@ -80,29 +78,15 @@ def hospitals():
         for (number,), part in rows.group_by("site", maintain_order=True):
             part.drop("site").write_csv(sites.setdefault(f"h{number}", folder / f"h{number}.csv"))
         consortium = Consortium(sites, folder)
-        time = seconds(consortium.run)
+        consortium.run()
         pooled = secondsite.train_regression(sites, folder / "pooled", pooled=True, resamples=0)
         models = [load(path, "cpu") for path in (consortium.out, pooled.model)]
     everyone = StayReader()(rows.drop("site"))[0].data
     gap = np.abs(np.subtract(*(m.card.risks(m.logits(everyone)) for m in models))).max()
     ratios = np.sqrt(np.divide(*(m.covariance.diagonal() for m in models)))
     sent = sum(len(reply) for _, _, reply in consortium.said) / len(sites) / 1e6
-    print(
-        f"{len(sites)} hospitals, {len(consortium.methods(next(iter(sites))))} totals, {time:.0f} s"
-    )
+    print(f"{len(sites)} hospitals, {len(consortium.methods(next(iter(sites))))} totals")
     print(f"{sent:.1f} MB from each; gap in risks {gap:.1e}, in errors {np.ptp([*ratios, 1]):.1%}")
-
-    parts = sites_by("HOSPNUM")
-    model, planned = fitted("regression", parts, pooled=True)
-    train = planned.fragments[0].train
-    known = ~np.isnan(train.labels)
-    x = model.design.columns(feature_rows(train, model.features, known)) / model.design.scales
-    peer = LogisticRegression(solver="newton-cholesky", tol=1e-10)
-    times = (
-        seconds(lambda: fitted("regression", parts), 3),
-        seconds(lambda: peer.fit(x[:, 1:], train.labels[known]), 3),
-    )
-    print("on one machine {:.1f} s; scikit-learn on ready columns {:.2f} s".format(*times))
 
 
 def countries():
@@ -128,9 +112,9 @@ def crossvalidate():
         path, out = Path(folder) / "ist.csv", Path(folder) / "run"
         for column, kind in product(("COUNTRY", "HOSPNUM"), ("regression", "trees")):
             trial(column, *BASELINE).write_csv(path)
-            time, _ = command("crossvalidate", kind, path, "--out", out, "--force")
+            command("crossvalidate", kind, path, "--out", out, "--force")
             metrics = json.loads((out / "metrics.json").read_text())
-            print(f"{kind} by {column}: {len(metrics['folds'])} folds, {time:.0f} s")
+            print(f"{kind} by {column}: {len(metrics['folds'])} folds")
             print(*metrics["summary"][:1], flush=True)
 
 

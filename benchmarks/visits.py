@@ -1,6 +1,13 @@
 """A twin of visits on GRAPE and pbcseq with patients held out, and on simulated eyes.
 
 python benchmarks/visits.py grape|ablation|pbcseq|simulated [--seeds N]
+
+Real patients are held out in five folds for each seed, and the intervals resample patients.
+`grape` forecasts the mean sensitivity of the next visual field, without the blind spot.
+`ablation` trains the paper's preset on GRAPE's three cameras in turn, with and without penalties.
+`pbcseq` compares with a linear mixed model, fitted to the values and to their logarithms.
+`simulated` trains at two of the demo's clinics and scores the third. There a disease bleeds, which
+only the photograph shows, and that drives the risk of losing sight within two years.
 """
 
 import argparse
