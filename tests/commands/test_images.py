@@ -214,7 +214,7 @@ def test_grades_and_several_labels_go_through_every_step(clinics, tmp_path, task
     assert secondsite.explain(pruned, site, tmp_path / "maps", shown=2).gallery.exists()
 
 
-def test_copies_are_reported_and_many_shared_files_are_refused(clinics, tmp_path, caplog):
+def test_copies_are_not_scored_and_many_shared_files_are_refused(clinics, tmp_path, caplog):
     north, east = (shutil.copytree(site, tmp_path / site.name) for site in clinics[::2])
     train_part, _, test_part = read_photos(north).parts(0)
     other = sorted((east / "images").iterdir())[0]
@@ -223,8 +223,15 @@ def test_copies_are_reported_and_many_shared_files_are_refused(clinics, tmp_path
             write(path, encoded(original.resize((size, size)), "JPEG"))
     run = train(north, tmp_path / "run", external=east, frozen=True)
     notices = " ".join(run.metrics["notices"])
-    assert "photograph(s) of east look like copies" in notices
-    assert "1 photograph(s) in the test part look like copies" in notices
+    assert "2 image(s) are not scored, since a development site has the same content" in notices
+    assert "2 image(s) move to the earlier part" in notices  # with the patient's other eye
+    outside = read_photos(east).data
+    for name, photos, copy in (
+        ("north", test_part, test_part.ids[0]),
+        ("east", outside, other.name),
+    ):
+        others = photos.ids.filter(photos.patients != photos.patients.filter(photos.ids == copy)[0])
+        assert set(run.predictions.filter(site=name)["id"]) == set(others)
     assert train_part.ids[0] in caplog.text
     assert train_part.ids[0] not in run.report.read_text()
     for original, copy in zip(train_part.paths, sorted(other.parent.iterdir())[:20], strict=False):

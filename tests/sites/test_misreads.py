@@ -1,12 +1,14 @@
 """Files as people really save them, each of which could be misread without a word."""
 
+import re
+import tomllib
 import unicodedata
 from datetime import datetime, timedelta
 
 import numpy as np
 import polars as pl
 import pytest
-from builders import NAN, cohort, prediction_table, records, write
+from builders import NAN, cohort, prediction_table, read_site, records, write
 from linked import measured
 
 import secondsite
@@ -399,3 +401,59 @@ def test_only_values_as_narrow_as_temperatures_are_taken_for_fahrenheit():
     values = np.random.default_rng(0).normal(size=100)
     assert likely_conversion("T", 98.6 + 1.3 * values, (37, 0.7)).old == "F"
     assert likely_conversion("FiO2", 100 + 20 * values, (40, 12)) is None
+
+
+CODED = cohort(300, 1).drop("site").with_row_index("id")
+
+
+@pytest.mark.parametrize(
+    ("name", "usual", "code", "line"),
+    [
+        ("score", pl.col("id") % 40, 999, "score = [0, 39]"),
+        ("score", pl.col("id") % 40, -9, "score = [0, 39]"),
+        ("score", pl.col("id") % 40 + 1, -1, "score = [1, 40]"),
+        ("smokes", pl.col("id") % 2, 9, "smokes = [0, 1]"),
+    ],
+)
+def test_a_likely_code_is_refused_until_it_is_declared(name, usual, code, line):
+    coded, blank = (
+        CODED.with_columns(pl.when(pl.col("id") % 31 == 5).then(x).otherwise(usual).alias(name))
+        for x in (code, None)
+    )
+    model = secondsite.Regression().fit(blank)
+    for use in (secondsite.Regression().fit, model.predict_risks):
+        with pytest.raises(InputError, match=re.escape(f"{line}  # it is {code} in 10 row(s)")):
+            use(coded)
+    declared = secondsite.describe_site(coded, ranges=tomllib.loads(line))
+    assert model.predict_risks(declared).equals(model.predict_risks(blank))
+    secondsite.Regression().fit(secondsite.describe_site(coded, ranges={name: [-9, 999]}))
+    secondsite.Regression().fit(CODED).predict_risks(coded)  # which does not use that column
+
+
+@pytest.mark.parametrize("values", [[*range(-1, 7)] * 5, [*range(30), 99], [*range(100)] * 2])
+def test_a_score_or_an_outlier_is_no_code(values):
+    assert not read_site(pl.DataFrame({"x": values})).likely_codes
+
+
+def test_a_code_is_found_before_its_unit_is_converted():
+    rows = pl.DataFrame({"warmth": [98.6, 100.4, 999.0]})
+    site = read_site(secondsite.describe_site(rows, units={"warmth": "F to C"}))
+    assert site.likely_codes["warmth"].startswith("warmth = [3")
+
+
+def test_an_outcome_by_stay_is_scored_at_the_last_step_only_if_the_user_says_so():
+    stay = np.repeat(np.arange(200), np.arange(200) % 3 + 2)
+    rows = pl.DataFrame({"id": stay, "HR": np.random.default_rng(0).normal(80, 9, len(stay))})
+    rows = rows.with_columns(time=pl.int_range(pl.len()).over("id"))
+    outcomes = pl.DataFrame({"id": range(200), "label": np.arange(200) % 2})
+
+    def site(**settings):
+        return secondsite.describe_site(rows, outcomes=outcomes, **settings)
+
+    early, last = (secondsite.Regression().fit(site(at=at)) for at in ("1h", "last"))
+    for use in (secondsite.Regression().fit, lambda at: secondsite.validate(early, at)):
+        with pytest.raises(InputError, match="no time at which to predict it"):
+            use(site())
+    scored = last.predict_risks(site(at="last")).drop_nulls("label")
+    assert scored["time"].to_list() == (np.arange(200) % 3 + 1).tolist()
+    assert len(early.predict_risks(site())) == len(rows)

@@ -9,7 +9,7 @@ from typing import Any
 from secondsite.arguments import Label, Place, Sources, checked
 from secondsite.errors import InputError
 from secondsite.metrics.sample import Outcome
-from secondsite.notices import keep_notices, kept_notices
+from secondsite.notices import keep_notices, kept_notices, notice
 from secondsite.report.page import Section
 from secondsite.report.results import Inspection
 from secondsite.report.sites import dictionary_table, photo_section, shift_section, site_section
@@ -81,6 +81,8 @@ def _inspect_records(sites: Sources, positive: str | None) -> Inspection:
     read = with_distinct_names(read)
     with keep_notices(quietly=True):
         check_leaks(read, refuse=False)
+        for question in dict.fromkeys(site.unstated_time for site in read if site.unstated_time):
+            notice(f"Training would be refused. {question}")
         site_notices[0][:0] = kept_notices()
     found = {site.name: site.data.profiles() for site in read}
     notices, sections = dict(zip(found, site_notices, strict=True)), []
@@ -132,7 +134,7 @@ def _inspect_photos(sites: Sources, positive: str | None, out: Place | None) -> 
         with keep_notices(quietly=True):
             parts = read_each(reader, [source])
             for site in parts:
-                site.data.warn_of_split_copies(site.name, site.part_of_units(0))
+                site.note_split_copies(0)
             # The notices about a source are shown once, under the first of its sites.
             site_notices += [kept_notices(), *([] for _ in parts[1:])]
         read += parts

@@ -21,7 +21,7 @@ from secondsite.sites.records.leaks import check_leaks
 from secondsite.sites.selection import PART_MARK
 from secondsite.sites.site import D, Reader, Site, SiteFragment, TrainingReader, with_distinct_names
 from secondsite.sites.sources import read_each
-from secondsite.sites.splits import TEST, TUNE, split
+from secondsite.sites.splits import TEST, TUNE
 from secondsite.tables.labels import require_early_entry, require_followed
 
 FEWEST_TO_JUDGE_HORIZON = 50  # patients or stays; of fewer, none may reach a sound one by chance
@@ -65,7 +65,7 @@ class Split(Generic[D]):
         if site.fitted_whole:
             return cls(site, site.data, site.data, site)
         train, tune, test = site.parts(seed)
-        site.data.warn_of_split_copies(site.name, site.part_of_units(seed))
+        site.note_split_copies(seed)
         if not len(test):
             notice(
                 f"{site.name} has no patient in its test part, so it has no internal test.",
@@ -80,7 +80,7 @@ class Split(Generic[D]):
         data, used = site.data, site.drawn | (site.part_of_units(seed) != TEST)
         train = tune = data if tuned or used.all() else data.select(used)
         if tuned:
-            in_tune = split(data.patients, seed, site.given_split) == TUNE
+            in_tune = replace(site, drawn=True).part_of_units(seed) == TUNE
             train, tune = data.select(used & ~in_tune), data.select(in_tune)
         test = data.select(~used)
         return cls(site, train, tune, site.as_test(test))
@@ -109,6 +109,8 @@ def read_run_sites(
     inside, outside, overlap = _read_sites(
         reader, development, external, card.sites, lambda site: None, among_others
     )
+    for site in inside:
+        site.require_no_codes(used)
     card = replace(card, validations=(), **reader.card_fields(inside))
     card.adopt_limits(inside)
     check_leaks(inside, refuse=True, used=used)
@@ -162,6 +164,8 @@ def _read_sites(
     sites = with_distinct_names(inside + outside)
     for site in sites:
         check(site)
+        if site.unstated_time:
+            raise InputError(site.unstated_time)
         if np.isnan(site.data.label_matrix).all():
             raise InputError(
                 f"{site.source} has no labels. Give it a column or file of labels "

@@ -60,6 +60,7 @@ def require_shared(variables: Sequence[Variable], stays: Stays, site: str) -> No
 def check_stays(model: Predictor, variables: Sequence[Variable], site: Site[Stays]) -> None:
     """Refuse a site that lacks too much of the model, and give notice of any other difference."""
     used = [variable for variable in variables if variable.stays]
+    site.require_no_codes({variable.name.casefold() for variable in used})
     require_shared(used, site.data, site.name)
     _require_most(model, used, site.data, site.name)
     note_differences(used, site.data, site.name)

@@ -190,7 +190,7 @@ def photo_section(
     sheet.
     """
     photos, rows = site.data, []
-    part = splits.split(photos.patients, 0, site.given_split)
+    part = site.part_of_units(0)
     known = ~np.isnan(photos.labels).all(1)
     counted = dict(zip(outcome.names, (photos.labels == 1).T, strict=True))
     if outcome.task != "classes":

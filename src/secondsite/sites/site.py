@@ -3,8 +3,8 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
@@ -13,7 +13,9 @@ import numpy as np
 import polars as pl
 
 from secondsite.disclosure import MIN_PATIENTS, Limits
+from secondsite.errors import InputError, listed
 from secondsite.metrics.stays import youden_gains
+from secondsite.notices import notice, status
 from secondsite.sites import splits
 from secondsite.sites.records.dictionary import Entry
 from secondsite.sites.records.profile import Profile
@@ -26,6 +28,7 @@ SIMULATED_ID = "simulated-"  # starts their ids, so that any file made from such
 # records of visits that are followed from a prediction time then have its hour in a column too.
 START, LANDMARK = "\0start", "\0landmark"
 
+MOST_NAMED = 100  # pairs of copies that one message lists
 MIN_DISTINCT_VALUES = 8  # a stay or a row with fewer could equal another by chance
 
 
@@ -115,8 +118,9 @@ class Data(ABC):
     def warn_of_overlap(cls, development: Sequence["Site"], external: Sequence["Site"]) -> None:
         """Give a notice of units at several sites that are alike, if not the same."""
 
-    def warn_of_split_copies(self, site: str, part: np.ndarray) -> None:
-        """Give a notice if copies of a unit lie in different parts. `part` has each unit's part."""
+    def copies(self) -> np.ndarray:
+        """Return the (P, 2) indices of units that hold the same photograph."""
+        return np.empty((0, 2), np.int64)
 
     def unjudged(self) -> dict[str, np.ndarray]:
         """Return the masks of the units that cannot be judged whatever their outcome, by reason."""
@@ -162,6 +166,9 @@ class Site(Generic[D]):
     predictors: frozenset[str] = frozenset()  # the variables that the user lists, in lower case
     drawn: bool = True  # whether parts are drawn at random; if not, all but its own test is fitted
     lines: np.ndarray | None = None  # each unit's first line in its table, if they were sorted
+    # The user must settle these: the time of prediction, and each variable's likely codes.
+    unstated_time: str = ""
+    likely_codes: Mapping[str, str] = field(default_factory=dict)
     test_of: str = ""  # if it is an internal test, the `public_digest` of the whole site
 
     @cached_property
@@ -179,11 +186,59 @@ class Site(Generic[D]):
         return not (self.drawn or (self.part_of_units(0) == splits.TEST).any())
 
     def part_of_units(self, seed: int) -> np.ndarray:
-        """Return TRAIN, TUNE or TEST for each unit."""
+        """Return TRAIN, TUNE or TEST for each unit.
+
+        Patients who share a photograph all go to the earliest of their parts, so that the model is
+        never scored on a picture that it has learned from.
+        """
+        part = self._part_by_patient(seed)
+        if not len(self._copies):
+            return part
+        from scipy.sparse import coo_array, csgraph  # which commands on stays must not wait for
+
+        patient = self.data.patients.rank("dense").to_numpy() - 1
+        count, ends = int(patient.max()) + 1, tuple(patient[self._copies].T)
+        graph = coo_array((np.ones(len(self._copies), bool), ends), shape=(count, count))
+        group = csgraph.connected_components(graph, directed=False)[1][patient]
+        earliest = np.full(count, splits.TEST)
+        np.minimum.at(earliest, group, part)
+        return earliest[group]
+
+    def note_split_copies(self, seed: int) -> None:
+        """Give a notice of the units that `part_of_units` moves."""
+        if not len(self._copies):
+            return
+        own, ids = self._part_by_patient(seed), self.data.ids
+        if moved := int((self.part_of_units(seed) != own).sum()):
+            notice(
+                f"{self.name}: patients in different parts of the split have copies of one "
+                f"photograph, so {moved:,} {self.data.unit}(s) move to the earlier part.",
+                self.name,
+            )
+            pairs = (f"{ids[a]} = {ids[b]}" for a, b in self._copies.tolist() if own[a] != own[b])
+            status(f"Copies at {self.name}: {listed(pairs, MOST_NAMED, longest=200)}.")
+
+    @cached_property
+    def _copies(self) -> np.ndarray:
+        return self.data.copies()
+
+    def _part_by_patient(self, seed: int) -> np.ndarray:
         if self.drawn:
             return splits.split(self.data.patients, seed, self.given_split)
         tested = np.zeros(len(self.data), bool) | (self.given_split == splits.TEST)
         return np.where(tested, splits.TEST, splits.TRAIN)
+
+    def require_no_codes(self, used: Collection[str] | None) -> None:
+        """Refuse likely codes in the variables that are `used`, in lower case, or else in any."""
+        if found := [
+            text for key, text in self.likely_codes.items() if used is None or key in used
+        ]:
+            raise InputError(
+                f"{self.source} has values that look like codes for missing, and "
+                "that a model would take for measurements. These lines of site.toml, or "
+                "`describe_site(..., ranges=...)`, make them missing. If the values are real, give "
+                "a range that includes them.\n  [ranges]\n  " + "\n  ".join(found)
+            )
 
     def as_test(self, data: D) -> Self:
         """Return the site with only this data, which is its internal test."""
@@ -323,6 +378,13 @@ def value_hashes(places: np.ndarray, values: np.ndarray) -> np.ndarray:
         keys = (keys + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio
         keys ^= keys >> np.uint64(29)
     return keys
+
+
+def repeats(keys: np.ndarray) -> np.ndarray:
+    """Return the (P, 2) indices of the first place and of each later place of a key."""
+    _, first, same = np.unique(keys, return_index=True, return_inverse=True)
+    later = np.flatnonzero(first[same] != np.arange(len(keys)))
+    return np.column_stack([first[same][later], later])
 
 
 def equal_pairs(left: np.ndarray, right: np.ndarray) -> np.ndarray:

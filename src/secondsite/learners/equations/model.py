@@ -81,6 +81,7 @@ class EquationModel(Explainable, AnyHorizon):
         )
 
     def check_site(self, site: Site[Stays]) -> None:
+        site.require_no_codes({name.casefold() for name in self.equation.inputs})
         check_site(self.equation, site)
 
     def _rows(self, data: Stays) -> np.ndarray:

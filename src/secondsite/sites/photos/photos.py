@@ -16,15 +16,13 @@ import polars as pl
 from secondsite.disclosure import Limits
 from secondsite.errors import listed
 from secondsite.notices import notice, status
-from secondsite.sites import splits
-from secondsite.sites.site import SingleRows, Site, equal_pairs
+from secondsite.sites.site import MOST_NAMED, SingleRows, Site, equal_pairs, repeats
 
 FINGERPRINT_SIDE = 32  # a fingerprint has one bit for each cell of a square grid
 FINGERPRINT_BITS = FINGERPRINT_SIDE**2
 FINGERPRINT_BYTES = FINGERPRINT_BITS // 8
 MAX_DIFFERENT_BITS = 0.17 * FINGERPRINT_BITS  # unrelated pictures differ in about half their bits
 BANDS, BAND_BITS, NEIGHBOURS = 128, 20, 4
-MOST_NAMED = 100  # pairs of copies that one message lists
 
 
 @dataclass(frozen=True)
@@ -71,16 +69,16 @@ class Photos(SingleRows):
         return b"".join(sorted(hashlib.sha256(path.read_bytes()).digest() for path in paths))
 
     def shared_with(self, other: Self) -> np.ndarray:
-        """Return the (P, 2) indices of the files that are the same, byte for byte."""
-        return equal_pairs(self.contents, other.contents)
+        """Return the (P, 2) indices of the copies, even if they were resized or compressed."""
+        return equal_pairs(*np.split(copy_groups_of([self, other]), [len(self)]))
 
     @classmethod
     def warn_of_overlap(cls, development: Sequence[Site], external: Sequence[Site]) -> None:
         """Give a notice of copies between any two sites, even if resized or compressed."""
         report_copies([*development, *external])
 
-    def warn_of_split_copies(self, site: str, part: np.ndarray) -> None:
-        report_split_copies(self, site, part)
+    def copies(self) -> np.ndarray:
+        return repeats(copy_groups_of([self])) if len(self) else super().copies()
 
 
 def copy_groups(contents: np.ndarray, fingerprints: np.ndarray) -> np.ndarray:
@@ -122,20 +120,6 @@ def report_copies(sites: Sequence[Site[Photos]]) -> None:
             "Scores there may flatter the model."
         )
         status(f"Copies at {first} and {second}: {listed(pairs, MOST_NAMED, longest=200)}.")
-
-
-def report_split_copies(photos: Photos, site: str, part: np.ndarray) -> None:
-    """Give a notice if two parts of a site's split hold copies of the same photographs.
-
-    `part` holds each photograph's part of the split, as an index into `splits.PARTS`.
-    """
-    for (one, other), pairs in _copies_across([photos], part).items():
-        first, second = splits.PARTS[one], splits.PARTS[other]
-        notice(
-            f"{site}: {len(pairs):,} photograph(s) in the {second} part look like "
-            f"copies of ones in the {first} part. Remove them, or give the copies one patient."
-        )
-        status(f"Copies in {first} and {second}: {listed(pairs, MOST_NAMED, longest=200)}.")
 
 
 def copy_groups_of(parts: Sequence[Photos]) -> np.ndarray:

@@ -103,6 +103,11 @@ def _as_rates(value: object) -> object:
     return {name: math.inf if t == UNTIL_CHANGED else as_hours(t) for name, t in value.items()}
 
 
+def _as_prediction_time(value: object) -> object:
+    """Return the hours, which are infinite for each stay's "last" step."""
+    return math.inf if isinstance(value, str) and value == "last" else as_hours(value)
+
+
 Rates = Annotated[dict[str, Annotated[float, Field(gt=0)]], BeforeValidator(_as_rates)]
 Date = Annotated[date | datetime, BeforeValidator(_no_number)]
 
@@ -167,7 +172,7 @@ class Description(SiteSettings):
     columns: ColumnNames = ColumnNames()
 
     positive: Word | tuple[Word, ...] | None = None
-    at: Annotated[float, BeforeValidator(as_hours), Field(allow_inf_nan=False)] | None = None
+    at: Annotated[float, BeforeValidator(_as_prediction_time), Field(gt=-math.inf)] | None = None
     horizon: Hours | None = None
     competing: Words = ()
 

@@ -14,13 +14,14 @@ from secondsite.sites.records.description import ONE_KIND_OF_OUTCOME, Descriptio
 from secondsite.sites.records.grid import MAX_STEPS, MAX_YEARS, SLACK, Grid
 from secondsite.sites.records.layouts.roles import ENTRY
 from secondsite.sites.records.raw import FOLLOW_UP, RawStays
-from secondsite.sites.records.stays import VISIT, Target
+from secondsite.sites.records.stays import VISIT, Stays, Target
 from secondsite.tables.durations import UNITS, duration_words
 from secondsite.tables.labels import at_horizon, checked_follow_up
 from secondsite.tables.missingness import require_both_outcomes
 from secondsite.tables.times import local_hours
 
 GIVE_UNIT = 'Give its unit in site.toml, such as time_unit = "days".'
+_LAST = "its last"
 MOST_MINUTES = 120  # a horizon up to this, such as "6m", was probably meant to be in months
 
 
@@ -212,17 +213,11 @@ def prediction_times(grid: Grid, at: float | None) -> tuple[np.ndarray, str]:
     raw = grid.raw
     if stated := raw.stay_times.get("prediction_time"):
         return grid.hours(stated), "its prediction time"
-    if at is not None:
+    if at not in (None, np.inf):
         return grid.hours_at(at), grid.moment(at)
-    hours, when = grid.time[grid.offsets[1:] - 1], f"its last {_step(grid)}"
+    hours, when = grid.time[grid.offsets[1:] - 1], f"{_LAST} {_step(grid)}"
     if len(ends := np.unique(hours[np.diff(grid.offsets) > 0])) == 1:
         return hours, grid.moment(ends[0])
-    notice(
-        f"{raw.name}: each {raw.unit} is scored at {when}, which may be so near the "
-        f"outcome that it flatters the model. Set at = {'TIME' if raw.visits else 'HOUR'} "
-        "in site.toml.",
-        raw.name,
-    )
     return hours, when
 
 
@@ -234,7 +229,7 @@ def _by_stay(grid: Grid, labels: np.ndarray, at: float | None) -> Labels:
     scored = present & (wanted >= 1) & reached
     ended = np.zeros(len(lengths), bool)
     if (end := raw.stay_times.get("end")) and (
-        "prediction_time" in raw.stay_times or at is not None
+        "prediction_time" in raw.stay_times or at not in (None, np.inf)
     ):
         ended = present & (grid.hours(end) < hours - SLACK * grid.step)  # even within that step
     scored &= ~ended
@@ -261,6 +256,22 @@ def _by_stay(grid: Grid, labels: np.ndarray, at: float | None) -> Labels:
     values = np.full(grid.offsets[-1], np.nan, np.float32)
     values[(grid.offsets[:-1] + cutoffs - 1)[scored]] = labels[scored]
     return Labels(_judged_at(grid, when), values, cutoffs, ~scored)
+
+
+def unstated_time(source: str, stays: Stays, description: Description, model: Target | None) -> str:
+    """Ask for the prediction time, if the stays would be scored at their last steps although
+    neither the site nor the `model` says so. Otherwise return nothing."""
+    when = stays.target.words.partition(", judged at ")[2]
+    stated = description.at is not None or (model and model.words == stays.target.words)
+    if stated or not when.startswith(_LAST) or np.isnan(stays.labels).all():
+        return ""
+    example = "1y" if stays.clock.step == VISIT else "24h"
+    return (
+        f"{source} has an outcome for each {stays.unit}, but no time at which to predict it. To "
+        f"score each at {when}, which may be just before the outcome, would flatter the model. Set "
+        f'a time in site.toml, such as at = "{example}". If the data ends at the time of '
+        'prediction, set at = "last".'
+    )
 
 
 def _judged_at(grid: Grid, when: str) -> Target:

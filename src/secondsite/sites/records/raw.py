@@ -69,6 +69,7 @@ class RawStays:
     visits: bool = False  # whether each of its times is a step
     images: pl.Series | None = None  # (N,) the name of the photograph in each row of the timeline
     grid_notices: list[str] = field(default_factory=list)  # which do not matter to visits
+    likely_codes: dict[str, str] = field(default_factory=dict)  # as in `Site`
     dictionary: list[Entry] = field(default_factory=list)  # the readings' entries replace theirs
 
     @property

@@ -27,7 +27,12 @@ from secondsite.sites.records.layouts.recognise import named_tables, read_raw_st
 from secondsite.sites.records.levels import Level, variable_of
 from secondsite.sites.records.linked.databases import with_database
 from secondsite.sites.records.linked.reading import read_linked
-from secondsite.sites.records.outcomes import labels_on, prediction_times, with_horizon
+from secondsite.sites.records.outcomes import (
+    labels_on,
+    prediction_times,
+    unstated_time,
+    with_horizon,
+)
 from secondsite.sites.records.rates import fill_rates
 from secondsite.sites.records.raw import RawStays
 from secondsite.sites.records.shards import Tallied, UncutSite, cached, is_large
@@ -151,6 +156,7 @@ class StayReader:
         rates = frozenset(e.variable.casefold() for e in whole.dictionary if e.given == RATE)
         data = replace(whole.data, limits=description.limits, rates=rates)
         whole = replace(whole, data=data, predictors=frozenset(listed_names))
+        whole = replace(whole, unstated_time=unstated_time(source, data, description, self.target))
         self._require_alike(whole)
         if whole.data.target.horizon:
             self._followed = self._followed or whole.data.target
@@ -229,7 +235,8 @@ class StayReader:
         split = _given_split(raw, stays, present)
         simulated = description.simulated or stays.ids.str.starts_with(SIMULATED_ID).any()
         whole = Site(name, source, stays, simulated, split, raw.layout, tuple(raw.dictionary))
-        whole = replace(whole, lines=None if raw.lines is None else raw.lines[present])
+        lines = None if raw.lines is None else raw.lines[present]
+        whole = replace(whole, lines=lines, likely_codes=raw.likely_codes)
         cuts = {"period": _periods(raw, grid.start_hours, description)}
         cuts["site"] = raw.attributes.get("site")
         found = {key: names.filter(present) for key, names in cuts.items() if names is not None}
@@ -277,7 +284,7 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
     """Fill the grid with values and labels, and leave out the stays that have no step."""
     raw, lengths, times = grid.raw, np.diff(grid.offsets), grid.raw.timeline.times
     present = lengths > 0
-    (readings, entries), raw.readings = prepared(raw.readings, description, raw.name), []
+    (readings, entries), raw.readings = prepared(raw, description), []
     raw.dictionary = list({entry.key: entry for entry in (*raw.dictionary, *entries)}.values())
     for key in () if raw.timed else ("amounts", "rates"):
         if getattr(description, key):

@@ -350,6 +350,7 @@ class _About:
     long: bool
     simulated: bool
     layout: str
+    likely_codes: dict[str, str]
     dictionary: tuple[Entry, ...]
     tallies: list[Tallied]
     notices: list[Given]
@@ -423,7 +424,10 @@ def _write_entry(description: Description, read: ReadShard, entry: Path) -> None
     by_stay.with_columns(groups.get_columns()).write_parquet(entry / "stays.parquet")
     kinds = stays.variables, tuple(stays.treatments), stays.target, stays.clock, stays.long
     origin = any(site.simulated for site in sites), sites[0].layout
-    about = _About(*kinds, *origin, _dictionary(found, tallies), tallies, notices, exclusions)
+    codes = {key: line for site in sites for key, line in site.likely_codes.items()}
+    about = _About(
+        *kinds, *origin, codes, _dictionary(found, tallies), tallies, notices, exclusions
+    )
     (entry / "about.json").write_bytes(TypeAdapter(_About).dump_json(about))
 
 
@@ -451,7 +455,8 @@ def _load(entry: Path) -> tuple[UncutSite, _About]:
         steps["follow_up"].to_numpy() if "follow_up" in steps.columns else None,
     )
     split, lines = (stays[key].to_numpy() if key in stays else None for key in ("split", "line"))
-    site = Site("", "", data, about.simulated, split, about.layout, about.dictionary, lines=lines)
+    site = Site("", "", data, about.simulated, split, about.layout, about.dictionary)
+    site = replace(site, lines=lines, likely_codes=about.likely_codes)
     cuts: dict[str, pl.Series] = {
         key: stays[key] for key in ("period", "site") if key in stays.columns
     }

@@ -346,16 +346,56 @@ def impossible_values(name: str, values: np.ndarray) -> str | None:
                 )
             return (
                 f"{len(outside):,} value(s) of {name} are impossible, since they lie outside "
-                f"{low:,.10g} to {high:,.10g}. They are used as they are. To count them as "
+                f"{low:,.10g} to {high:,.10g}. To count them as "
                 f"missing, set {fix} in site.toml."
             )
-    if found := likely_codes(values):
+    if found := likely_codes(values) | _firm_codes(name, values):
         return (
-            f"{sum(found.values()):,} value(s) of {name} look like a code for missing, and are "
-            f"used as they are. If so, set its range under [ranges], or "
+            f"{sum(found.values()):,} value(s) of {name} look like a code for missing. "
+            f"If so, set its range under [ranges], or "
             f"{_missing(np.array(list(found)))}, in site.toml."
         )
     return None
+
+
+def range_without_codes(name: str, given: np.ndarray, converted: np.ndarray) -> str | None:
+    """Return the line of [ranges] that leaves out a variable's codes, if it surely has some.
+
+    A code is among the values as they were `given`, and a range applies once they are `converted`.
+    """
+    known = ~np.isnan(converted)
+    if not (codes := _firm_codes(name, given[known])):
+        return None
+    coded = np.isin(given, list(codes))
+    low, high = possible_range(name) or (-np.inf, np.inf)
+    others, inside = converted[known & ~coded], (converted >= low) & (converted <= high)
+    if len(others) and inside[coded].any():
+        low, high = np.floor(others.min()), np.ceil(others.max())
+    counts = ", ".join(f"{code:g} in {count:,} row(s)" for code, count in codes.items())
+    return f"{toml_key(name)} = [{low:.10g}, {high:.10g}]  # it is {counts}"
+
+
+def _firm_codes(name: str, values: np.ndarray) -> dict[float, int]:
+    """Count the usual codes that the variable cannot have, or that chance does not explain.
+
+    A lone 99 may be an outlier, and −1 the lowest point of a score.
+    """
+    known = values[~np.isnan(values)]
+    if not len(known) or (known.min() not in USUAL_CODES and known.max() not in USUAL_CODES):
+        return {}
+    coded = np.isin(known, USUAL_CODES)
+    others, (codes, counts) = known[~coded], np.unique(known[coded], return_counts=True)
+    low, high = possible_range(name) or (-np.inf, np.inf)
+    if ((others < low) | (others > high)).sum() > len(others) / 3:  # it is another quantity
+        low, high = -np.inf, np.inf
+    is_answer = len(others) > 0 and np.isin(others, (0, 1, 2)).all() and others.min() < others.max()
+    is_score = (others == 0).any() and (others == others.round()).all()
+    apart = {*likely_codes(values), *[9] * bool(is_answer)} - {*[-1] * bool(is_score)}
+    return {
+        code: count
+        for code, count in zip(codes.tolist(), counts.tolist(), strict=True)
+        if not low <= code <= high or (code in apart and (count > 1 or abs(code) > 99))
+    }
 
 
 def _missing(codes: np.ndarray) -> str:

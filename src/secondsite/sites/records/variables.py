@@ -25,7 +25,7 @@ from secondsite.sites.records.dictionary import (
 from secondsite.sites.records.grid import require_size
 from secondsite.sites.records.levels import Level, as_written, level_of, variable_of
 from secondsite.sites.records.rates import given_as, with_given
-from secondsite.sites.records.raw import Readings
+from secondsite.sites.records.raw import RawStays, Readings
 from secondsite.sites.records.units import (
     by_unit_column,
     declared_conversion,
@@ -33,6 +33,7 @@ from secondsite.sites.records.units import (
     is_unit,
     mixed_units,
     plain_unit,
+    range_without_codes,
 )
 from secondsite.tables.names import normalised, stray_spellings, toml_key
 from secondsite.tables.table import MAX_SKIPPED_SHARE
@@ -44,13 +45,13 @@ DeferredErrors = dict[str, InputError]
 _deferred: ContextVar[DeferredErrors | None] = ContextVar("deferred", default=None)
 
 
-def prepared(
-    readings: list[Readings], description: Description, source: str
-) -> tuple[list[Readings], list[Entry]]:
+def prepared(stays: RawStays, description: Description) -> tuple[list[Readings], list[Entry]]:
     """Return the variables' readings as numbers under their final names, and everyone's entry.
 
     Readings that end up with the same name are one variable.
+    Values that look like codes are noted in `stays`.
     """
+    readings, source = stays.readings, stays.name
     _require_applicable(readings, description, source)
     found, entries, outside = [], [], Counter[str]()
     for raw in readings:
@@ -70,13 +71,19 @@ def prepared(
                 "under rates in site.toml, or describe its table again without end."
             )
         if isinstance(one.values, np.ndarray):
-            values = _converted(one.values, one.units, names, description, source)
+            given, values = (
+                one.values,
+                _converted(one.values, one.units, names, description, source),
+            )
             one = replace(one, values=_within_range(raw.name, values, description))
             if one.values is not values:
                 outside[one.name] += int(np.isnan(one.values).sum() - np.isnan(values).sum())
             unbounded = not description.setting(description.ranges, raw.name)
-            if kind.type != CATEGORY and unbounded and (odd := impossible_values(one.name, values)):
-                notice(f"{source}: {odd}")
+            if kind.type != CATEGORY and unbounded:
+                if line := range_without_codes(one.name, given, values):
+                    stays.likely_codes[one.name.casefold()] = line
+                if odd := impossible_values(one.name, values):
+                    notice(f"{source}: {odd}")
             if kind.type != CATEGORY or np.isnan(one.values).all():
                 dose = entry.given != RATE and is_dose(raw.name, description)
                 amount = "amounts" in description.declaring(raw.name)

@@ -10,9 +10,9 @@ import polars as pl
 
 from secondsite.metrics.censoring import known_by
 from secondsite.metrics.stays import youden_gains
-from secondsite.notices import notice
 from secondsite.sites.photos.photos import Photos
 from secondsite.sites.records.stays import Stays
+from secondsite.sites.site import repeats
 from secondsite.tables.durations import UNITS
 
 # Every site of visits has this variable, so that a regression and trees know the gaps too.
@@ -113,17 +113,11 @@ class Visits(Stays):
         same = self._contents().join(other._contents(), on="content").drop("content").to_numpy()
         return np.unique(np.concatenate([pairs, same]), axis=0)
 
-    def warn_of_split_copies(self, site: str, part: np.ndarray) -> None:
+    def copies(self) -> np.ndarray:
         if self.photos is None:
-            return
+            return super().copies()
         contents = self._contents()
-        parts = contents.with_columns(part=part[contents["stay"]]).unique(["content", "part"])
-        if copies := parts.filter(pl.col("content").is_duplicated())["content"].n_unique():
-            notice(
-                f"{site}: {copies:,} photograph(s) are in the records of patients in different "
-                "parts, so the internal test may flatter the model. Check the column of images.",
-                site,
-            )
+        return contents["stay"].to_numpy()[repeats(contents["content"].rank("dense").to_numpy())]
 
     def _contents(self) -> pl.DataFrame:
         """Return the hash of each photograph, with the record that it belongs to."""

@@ -1,5 +1,6 @@
 """Recognise MIMIC-III, MIMIC-IV and eICU, and lay a user's settings over their descriptions."""
 
+import math
 import tomllib
 from collections.abc import Mapping
 from itertools import chain
@@ -60,7 +61,7 @@ def with_database(description: Description, given: Mapping[str, Entry]) -> Descr
     }
     settings["columns"] = description.columns.model_dump(exclude_none=True)
     shipped = tomllib.loads(shipped_text(name))
-    if description.horizon or description.columns.prediction_time:
+    if description.horizon or description.columns.prediction_time or description.at == math.inf:
         del shipped["at"], shipped["length"]
     elif description.at is not None:
         shipped["length"] = max(description.at, hours_of(shipped["length"]))
