@@ -274,6 +274,11 @@ def test_an_alarm_has_its_date_and_its_likely_variable(equation, change, kind, v
     assert (alarms["date"] >= str(onset)).all()
 
 
+def test_an_alarm_that_comes_before_the_inputs_own_names_the_input(equation):
+    alarms = monitor(equation, patients(2600, 0, since=2500, unit=88.4), delay=0).alarms
+    assert set(alarms["variable"]) == {"creatinine"}
+
+
 def test_an_input_that_goes_blank_or_is_recoded_raises_an_alarm():
     rows = patients(3000, 11).with_columns(male=pl.col("male").replace_strict({0: "f", 1: "m"}))
     model = secondsite.train_regression(rows.drop("start"), resamples=0)
@@ -290,7 +295,7 @@ def test_an_input_that_goes_blank_or_is_recoded_raises_an_alarm():
 
 def test_no_change_seldom_raises_an_alarm(equation):
     assert (
-        sum(len(monitor(equation, patients(5000, s), delay=0).alarms) > 0 for s in range(12)) <= 1
+        sum(len(monitor(equation, patients(5000, s), delay=0).alarms) > 0 for s in range(25)) <= 3
     )
 
 

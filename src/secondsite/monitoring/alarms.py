@@ -44,7 +44,7 @@ class Window:
 
 CALIBRATION = Window(120, 4.4, 4.4), Window(490, 3.23, 4.1), Window(2000, 4.0, 4.0)
 DISCRIMINATION = Window(500, np.inf, 4.1), Window(2000, 4.2, 4.0)
-INPUT = Window(150, 4.3, np.inf), Window(1000, 4.2, np.inf)
+INPUT = Window(30, 4.5, np.inf), Window(150, 4.3, np.inf), Window(1000, 4.2, np.inf)
 
 
 @dataclass(frozen=True)
@@ -277,10 +277,11 @@ def _in_words(before: pl.Series, since: pl.Series) -> str:
 def likely_variable(
     inputs: pl.DataFrame, residuals: np.ndarray, weights: np.ndarray, onset: int
 ) -> str | None:
-    """Return the input that best tells whose outcomes changed, unless none does beyond chance.
+    """Return the input that most likely caused a change, unless none stands out beyond chance.
 
-    The rows are those of a baseline, and from `onset` those after its change. The test is of an
-    interaction between that period and the input's bins, in the residuals.
+    The rows are those of a baseline, and from `onset` those after its change. An input stands out
+    if its own distribution changed then, or if it tells whose outcomes changed. The test of that is
+    of an interaction between the period and the input's bins, in the residuals.
     """
     since, best = np.arange(len(residuals)) >= onset, {}
     noise = np.array(
@@ -292,10 +293,15 @@ def likely_variable(
             np.bincount(2 * bins + since, weights * x, 2 * count).reshape(-1, 2)
             for x in (1, residuals)
         )
+        with np.errstate(divide="ignore", invalid="ignore"):
+            moved = np.nan_to_num(_g_test(*sizes.T[:, None]))[0]
+        best[column.name] = scipy.special.ndtr(-moved)
         if (filled := sizes.min(1) >= FEWEST_EVENTS).sum() > 1:
             gaps = np.diff(sums[filled] / sizes[filled])[:, 0]
             precision = 1 / (noise / sizes[filled]).sum(1)
             square = precision @ (gaps - np.average(gaps, weights=precision)) ** 2
-            best[column.name] = scipy.special.chdtrc(filled.sum() - 1, square)
+            best[column.name] = min(
+                best[column.name], scipy.special.chdtrc(filled.sum() - 1, square)
+            )
     name = min(best, key=best.__getitem__, default=None)
-    return name if name and best[name] * len(best) < BY_CHANCE else None
+    return name if name and best[name] * 2 * len(best) < BY_CHANCE else None
