@@ -19,7 +19,7 @@ male = 0.5
 def patients(count, seed, *, per_day=5, since=0, odds=1, slope=1, unit=1, odds_in_men=1):
     """A tenth have the event. The other settings hold from the patient `since` on."""
     rng, later = np.random.default_rng(seed), np.arange(count) >= since
-    age, male = rng.normal(65, 15, count).round(), rng.integers(0, 2, count)
+    age, male = rng.normal(65, 15, count).round().clip(18, 105), rng.integers(0, 2, count)
     creatinine = np.exp(rng.normal(0, 0.5, count)).round(2)
     score = 0.04 * (age - 65) + 1.5 * np.log(creatinine) + 0.5 * (male - 0.5)
     change = np.log(odds) + male * np.log(odds_in_men) + (slope - 1) * (score - 0.35)

@@ -141,6 +141,87 @@ def test_month_by_month_is_the_same_as_one_run(kind, export, equation, regressio
     np.testing.assert_allclose(one, other)
 
 
+def test_the_next_run_keeps_the_options_and_the_labels(equation):
+    rows = patients(2400, 3, odds=3).rename({"label": "died", "start": "admitted"})
+    options = {"label": "died", "start": "admitted", "delay": "30d", "min_cell_count": 30}
+    whole, first = (monitor(equation, part, **options) for part in (rows, rows.head(1300)))
+    later = monitor(first, rows.tail(1100))
+    assert later.metrics["update"]["event"] == pytest.approx(whole.metrics["update"]["event"])
+    assert later.metrics["settings"]["min_cell_count"] == 30
+    plain = patients(2400, 3, odds=3)
+    unlabelled = monitor(whole := monitor(equation, plain, delay="30d"), plain.drop("label"))
+    assert unlabelled.metrics["update"]["event"] == pytest.approx(whole.metrics["update"]["event"])
+
+
+@pytest.mark.parametrize("ids", [True, False])
+def test_rows_that_are_given_again_in_another_form_count_once(equation, ids):
+    rows = as_table(equation, patients(1500, 3, odds=2)).drop(["id"] * (not ids))
+    again = rows.with_columns(
+        pl.col("risk").round(4), pl.col("start").cast(pl.Datetime) + timedelta(hours=9)
+    )
+    found = monitor(monitor(rows.head(800), delay="30d"), again).metrics["performance"]["event"]
+    assert found["patients"] == 1350
+
+
+def test_a_mistyped_year_makes_no_outcome_due_and_can_be_corrected(equation):
+    rows = patients(2000, 3, per_day=10).with_columns(
+        pl.col("label") * (pl.int_range(pl.len()) < 1000)
+    )
+    wrong = rows.with_columns(rows["start"].scatter(300, date(2021, 1, 31)))
+    right, first = (monitor(equation, each, delay="100d") for each in (rows, wrong))
+    assert first.metrics["as_of"] == right.metrics["as_of"]
+    assert any("Check their years" in text for text in first.metrics["notices"])
+    corrected = monitor(first, rows).metrics
+    assert corrected["update"]["event"] == pytest.approx(right.metrics["update"]["event"])
+
+
+def test_the_time_in_a_table_counts_from_the_start_in_its_unit(equation):
+    first = as_table(equation, patients(1000, 3)).with_columns(time=0)
+    each = [
+        pl.concat([first, first.with_columns(time=365, label=y)], how="vertical_relaxed")
+        for y in (pl.col("label"), 1 - pl.col("label"))
+    ]
+    one, other = (monitor(rows, delay="30d", time_unit="days").predictions for rows in each)
+    assert (one["risk"] == other["risk"]).all()
+    with pytest.raises(InputError, match="unit of time is not known"):
+        monitor(each[0], delay="30d")
+
+
+def test_no_delay_is_shorter_than_the_models_horizon(tmp_path):
+    cox = write(
+        tmp_path / "cox.toml", 'horizon = "365d"\nbaseline_survival = 0.99\n[terms]\nage = 0.02\n'
+    )
+    for options in ({}, {"delay": "1d"}):
+        risks = monitor(cox, patients(1500, 0), **options).predictions
+        assert (risks["risk"] == risks["original_risk"]).all()
+
+
+def test_a_table_may_have_delayed_entry():
+    rows, _ = lost.entrants(12_000, 3)
+    options = {"follow_up": "follow_up", "entry": "entry", "horizon": 365, "time_unit": "days"}
+    found = monitor(rows.with_columns(dates(len(rows))), **options).metrics["performance"]["event"]
+    assert found["original_observed_expected"]["value"] == pytest.approx(1, abs=0.1)
+    assert found["observed_expected"]["value"] == pytest.approx(1, abs=0.1)
+
+
+def test_rows_that_cannot_continue_a_run_are_refused(equation):
+    rows = as_table(equation, patients(200, 0))
+    first = monitor(rows.head(100).with_columns(site=pl.lit("A")), delay="1d")
+    with pytest.raises(InputError, match="monitored A, but these rows are of B"):
+        monitor(first, rows.tail(100).with_columns(site=pl.lit("B")))
+    with pytest.raises(InputError, match="earlier rows have no male"):
+        monitor(first, rows.tail(100), by="male")
+
+
+def test_codes_for_a_date_and_risks_of_zero_in_a_table(equation):
+    rows = as_table(equation, patients(2000, 0)).with_columns(pl.col("risk") * pl.col("male"))
+    coded = rows.with_columns(rows["start"].scatter(range(0, 2000, 4), date(9999, 12, 31)))
+    with pytest.raises(InputError, match="looks like a code"):
+        monitor(coded, delay="1d")
+    run = monitor(coded, delay="1d", missing="9999-12-31", by="male")
+    assert run.metrics["as_of"] == str(rows["start"].max())
+
+
 def test_the_model_file_gives_the_risks_of_the_next_day(regression, tmp_path):
     rows = patients(1505, 4, odds=2)
     whole = monitor(regression, rows, delay="10d").predictions.join(rows.tail(5).select("id"), "id")
@@ -348,7 +429,7 @@ def test_no_cell_of_the_report_has_few_patients(equation, tmp_path):
         events = round(cell["observed"]["value"] * cell["patients"])
         assert min(events, cell["patients"] - events) >= 11
     few = monitor(equation, rows.head(80), delay=0)
-    assert few.metrics["performance"] == {}
+    assert few.metrics["performance"] == few.metrics["update"] == {}
     assert monitor(equation, rows.head(8), delay=0).metrics["expected"] == {}
 
 
@@ -388,6 +469,8 @@ def test_a_visit_has_its_own_date():
     model = secondsite.train_regression(
         rows.with_columns(label=patients(3000, 15)["label"]), resamples=0
     )
+    with pytest.raises(InputError, match="Give each record whole"):
+        monitor(monitor(model, rows.head(2000), delay="30d"), rows.tail(1000))
     risks = monitor(model, rows, delay="30d").predictions
     early, late = (
         risks.filter(part)
@@ -513,7 +596,7 @@ def test_recalibrate_takes_a_count_in_place_of_labels(kind, equation, regression
         )
     few = secondsite.recalibrate(*given, events=5, patients=20)
     assert risks["original_risk"].mean() < few.predictions["risk"].mean() < 0.18
-    assert few.metrics["events"] == "withheld"
+    assert (few.metrics["events"], few.metrics["recalibration"]) == ("withheld", None)
     for count in ({"events": 3}, {"events": 30, "patients": 20}):
         with pytest.raises(InputError, match="Give both"):
             secondsite.recalibrate(*given, **count)

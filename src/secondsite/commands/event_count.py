@@ -87,16 +87,18 @@ class EventCount:
     ) -> Run:
         events = shown(self.events, limit, self.patients)
         score = "log cumulative hazard" if model and model.of_hazard else "logit"
+        update = f" The update is: new {score} = {line.intercept:z.2f} + old {score}."
+        is_shown = isinstance(events, int)  # if not, the update would give the count away
         text = [
-            f"The hospital counted {count_text(events)} with the event among {self.patients:,} "
-            f"patients. The update is: new {score} = {line.intercept:z.2f} + old {score}."
-            + " It is shrunk towards no change, the more so the fewer they are."
+            f"The hospital counted {self.patients:,} patients, and the number with the event is "
+            f"{count_text(events)}.{update * is_shown}"
+            + " The update is shrunk towards none, the more so the fewer they are."
             * self.shrink,
             "This holds only if the counted patients were like the site's, and had the same "
             "outcome by the same time. A count says nothing of the slope or of discrimination, so "
             "the new risks have not been validated.",
         ]
-        means = {"Original": before, "Recalibrated": after} if isinstance(events, int) else {}
+        means = {"Original": before, "Recalibrated": after} if is_shown else {}
         risks = {name: float(np.nanmean(rows.risks)) for name, rows in means.items()}
         rows: list[Row] = [[name, f"{risk:.2%}"] for name, risk in risks.items()]
         table = ReportTable("recalibration", "The site's mean risk", ["Risks", "Mean"], rows)
@@ -117,11 +119,7 @@ class EventCount:
             "mean_risk": risks,
             "settings": settings,
         }
-        metrics |= {
-            "recalibration": {
-                "event": line if means else replace(line, intercept=round(line.intercept, 2))
-            }
-        }
+        metrics["recalibration"] = {"event": line} if is_shown else None
         fields = write_folder(
             self.folder,
             page,

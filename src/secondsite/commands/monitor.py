@@ -19,6 +19,7 @@ from secondsite.commands.validate import (
     codes,
     described_tables,
     equation_file,
+    is_plain_table,
     report_limit,
 )
 from secondsite.disclosure import Limits
@@ -29,8 +30,9 @@ from secondsite.learners.recalibration import spreads_of_table, with_risks_besid
 from secondsite.learners.record import GIVEN
 from secondsite.learners.registry import load
 from secondsite.monitoring.case_mix import CaseMix, case_mix, expectation, inputs_by_row
+from secondsite.monitoring.continuation import continued, resumed
 from secondsite.monitoring.dates import Dates, day_in_words, day_of
-from secondsite.monitoring.history import About, History
+from secondsite.monitoring.history import About, History, Options
 from secondsite.monitoring.model_file import CHANGE, model_of_table, with_update, without_update
 from secondsite.monitoring.periods import performance
 from secondsite.monitoring.updating import course_of
@@ -48,7 +50,14 @@ from secondsite.sites.records.cohorts import CohortTable
 from secondsite.sites.site import LANDMARK, SIMULATED_ID, START, Site
 from secondsite.sites.sources import in_sheet, only_site, read_each, sources, subgroup_columns
 from secondsite.storage import run_folder
-from secondsite.tables.durations import UNITS, Duration, bare_number, duration_words, stated_hours
+from secondsite.tables.durations import (
+    UNITS,
+    Duration,
+    bare_number,
+    duration_words,
+    hours_of,
+    stated_hours,
+)
 from secondsite.tables.reading import require_encoding_applies, table_of
 
 
@@ -76,6 +85,7 @@ class _Given:
     model: Model | None = None  # before any update
     sites: Sequence[Site] = ()
     case_mix: CaseMix | None = None
+    ahead: float = 0  # the hours within which the model or the site counts an event, if it says
 
 
 @checked
@@ -92,9 +102,11 @@ def monitor(
     label: str | None = None,
     risk: str | None = None,
     patient: str | None = None,
+    id: str | None = None,
     site_column: str | None = None,
     positive: Label | None = None,
     follow_up: str | Sequence[str] | None = None,
+    entry: str | None = None,
     horizon: float | str | timedelta | None = None,
     competing: str | float | Sequence[str | float] = (),
     time_unit: str | None = None,
@@ -113,7 +125,7 @@ def monitor(
 
     To go on next month, give this run's folder as the model, with the new rows or with all of them.
     If the site is a plain table, the options that name columns and times describe it as a
-    site.toml would.
+    site.toml would, and the next run keeps them.
 
     Args:
         model: A model's file or run folder, an equation, somebody else's linear head, a table of
@@ -132,14 +144,16 @@ def monitor(
         label: The column of outcomes, if it is not named "label".
         risk: The column of risks in a table of predictions, if it is not named "risk".
         patient: The column of patient ids, if it does not have a usual name.
+        id: The column that identifies a row or a stay, if it is not named "id".
         site_column: The column of sites in a table of predictions, if it is not named "site".
         positive: The label that stands for the event, if the labels are not 0 and 1.
         follow_up: The column with the time to the event, or to when the patient was last seen. Of
             several columns, the first that is filled counts.
+        entry: The column with the time at which each patient began to be followed, if that is late.
         horizon: The time that the risks are for: a number in the unit of follow-up, or a text such
             as `"2y"`.
         competing: One or more labels of a competing event.
-        time_unit: The unit of follow-up, and of any dates that are numbers, such as "days".
+        time_unit: The unit of follow-up, and of any times that are numbers, such as "days".
         missing: One or more codes, such as -1, that stand for a missing value.
         encoding: The encoding of a text file that is not UTF-8.
         min_cell_count: The count under which the report hides patients. It is 11 by default.
@@ -160,27 +174,34 @@ def monitor(
         risk,
         patient,
         site_column,
+        id,
         positive=None if positive is None else str(positive),
-        by=subgroup_columns(by) or (earlier.about.by if earlier else ()),
+        by=subgroup_columns(by),
         missing=codes(missing),
         follow_up=codes(follow_up or ()),
+        entry=entry,
         start=start,
         time_unit=time_unit or "",
         competing=codes(competing),
     )
-    if earlier and earlier.about.table:
+    stated = f"{hours_of(horizon)}h" if isinstance(horizon, timedelta) else horizon
+    options = Options(columns, stated, min_cell_count)
+    if earlier and earlier.about.is_table:
         if len(sources(site)) != 1:
             raise InputError("After a run on a table of predictions, give the next such table.")
-        given = _from_table(
-            sources(site)[0], (), columns, horizon, encoding, min_cell_count, earlier
-        )
+        options = options.after(earlier.about.options)
+        given = _from_table(sources(site)[0], (), options, encoding, earlier.about)
     elif is_table(model):
-        given = _from_table(model, sources(site), columns, horizon, encoding, min_cell_count, None)
+        given = _from_table(model, sources(site), options, encoding, None)
     else:
         loaded = open_model(model, site, positive, device).shareable()
         if earlier and earlier.about.written_with != loaded.card.monitoring:
             earlier = None  # another command has since written its model into that folder
-        given = _from_model(loaded, site, columns, horizon, encoding, min_cell_count)
+        if earlier:  # any other site than a plain table has a site.toml of its own
+            kept = earlier.about.options
+            plain = all(map(is_plain_table, sources(site)))
+            options = options.after(kept if plain else Options(Columns(by=kept.columns.by)))
+        given = _from_model(loaded, site, options, encoding)
     history = _history(given, earlier, hours, as_of)
     return _write(folder, given, history, force)
 
@@ -203,19 +224,15 @@ def _earlier_history(model: Any) -> History | None:
     if path.name != run_folder.MODEL or not beside.is_file():
         return None
     history = History.read(beside)
-    if history.about.table and path.exists():
+    if history.about.is_table and path.exists():
         return history if load(path, "cpu").card.monitoring == history.about.written_with else None
     return history
 
 
 def _from_model(
-    monitored: Model,
-    source: Sources,
-    columns: Columns,
-    horizon: Duration | None,
-    encoding: str | None,
-    limit: int | None,
+    monitored: Model, source: Sources, options: Options, encoding: str | None
 ) -> _Given:
+    columns, horizon = options.columns, options.horizon
     if not sources(source):
         raise InputError("A model holds no data. After it, name the site to monitor it at.")
     if columns.risk or columns.site:
@@ -229,7 +246,7 @@ def _from_model(
             "This model has been monitored before, and that cannot be undone from this file. Give "
             "only patients who came since, or else the run's folder."
         )
-    source = described_tables(model, source, columns, horizon, encoding, limit)
+    source = described_tables(model, source, columns, horizon, encoding, options.limit)
     site = only_site(read_each(model.reader([*columns.by, START]), source), "A model is monitored")
     dates = Dates.at_site(site.data)
     groups = site.data.groups.drop(START, LANDMARK, strict=False)
@@ -252,12 +269,15 @@ def _from_model(
         horizon=target.horizon if predictions.horizon and target and target.time_unit else None,
         of_hazard=model.of_hazard,
         simulated=site.simulated or card.simulated,
-        by=tuple(columns.by),
+        named=any(entry.type == "site" for entry in site.dictionary),
+        options=options,
         resumed=state if state and any(state.posteriors) else None,
     )
     mix = case_mix(model, site.data, predictions.flags, limits.min_cell_count)
     inputs = inputs_by_row(model, site.data)
-    return _Given(about, predictions, dates, inputs, _has_ids(site), model, [site], mix)
+    horizons = (one.horizon for one in (card, replace(card, target=target)))
+    ahead = max(stated_hours(one, "horizon") or 0 for one in horizons)
+    return _Given(about, predictions, dates, inputs, _has_ids(site), model, [site], mix, ahead)
 
 
 def _has_ids(site: Site) -> bool:
@@ -268,49 +288,39 @@ def _has_ids(site: Site) -> bool:
 
 
 def _from_table(
-    source: Any,
-    names: Sequence[Any],
-    columns: Columns,
-    horizon: Duration | None,
-    encoding: str | None,
-    limit: int | None,
-    earlier: History | None,
+    source: Any, names: Sequence[Any], options: Options, encoding: str | None, earlier: About | None
 ) -> _Given:
     """Read one site's rows of a table of predictions. Any other sites show how sites differ."""
     require_encoding_applies([source], encoding)
     table = table_of(source, "the predictions", encoding=encoding)
-    if earlier and earlier.about.table:  # what is not named again stays as it was
-        named = {key: value for key, value in vars(columns).items() if value}
-        columns = replace(earlier.about.table, **named)
-        limit = limit or earlier.about.limits.min_cell_count
-    columns = with_horizon(table, columns, columns.horizon if horizon is None else horizon)
+    columns = with_horizon(table, options.columns, options.horizon)
     is_clock = (
         columns.start
         and columns.follow_up
         and table.cells[table.require(columns.start)].dtype.is_numeric()
     )
     as_read = replace(columns, start=columns.start if is_clock else None, ongoing=True)
-    whole = read_any_predictions(table, as_read, earlier.about.outcome if earlier else None)
-    dates = Dates.in_table(table, columns.start, whole.keys["time"], columns.time_unit)
+    whole = read_any_predictions(table, as_read, earlier.outcome if earlier else None)
+    dates = Dates.in_table(table, columns, whole)
     several = whole.keys["site"].n_unique() > 1
-    here = rows_of_one_site(
-        whole, [earlier.about.site] if earlier and several else names, table.source
-    )
+    here = rows_of_one_site(whole, [earlier.site] if earlier and several else names, table.source)
     name, spreads = whole.keys["site"].filter(here)[0], (Spread(),) * len(whole.outcome.names)
     if earlier or several:
-        spreads = earlier.about.spreads if earlier else spreads_of_table(whole.select(~here))
+        spreads = earlier.spreads if earlier else spreads_of_table(whole.select(~here))
+    limit = report_limit(options.limit, source)
     about = About(
         table.name if name == ONE_SITE else name,
         whole.outcome,
         spreads,
-        Limits(min_cell_count=report_limit(limit, source)),
+        Limits(min_cell_count=limit),
         dates.dated,
         horizon=whole.horizon * UNITS[whole.time_unit]
         if whole.horizon and whole.time_unit
         else None,
         simulated=bool(whole.keys["id"].str.starts_with(SIMULATED_ID).any()),
-        by=tuple(columns.by),
-        table=columns,
+        named=name != ONE_SITE,
+        is_table=True,
+        options=replace(options, limit=limit),
     )
     dates = Dates(dates.day[here], dates.hours[here], dates.dated)
     return _Given(about, whole.select(here), dates, model=model_of_table(about))
@@ -342,6 +352,13 @@ def _history(
         )
     if delay is None:
         delay = earlier.about.delay if earlier else about.delay
+    if given.ahead > (delay or 0) and labelled and not about.horizon:
+        if delay is not None:
+            notice(
+                "An outcome is known only at the horizon, so the delay is "
+                f"{duration_words(given.ahead)}."
+            )
+        delay = given.ahead
     if labelled and delay is None and not about.horizon:
         raise InputError(
             "Say how long after a patient's date their outcome is known, as in `delay='30d'`. For "
@@ -351,40 +368,25 @@ def _history(
         rows = replace(
             rows, keys=rows.keys.with_columns(pl.col("id", "patient").cast(pl.String) + None)
         )
-    about = replace(about, delay=delay)
-    history = new = History.of(about, rows, given.dates, given.inputs)
-    if not len(new):
+    history = History.of(replace(about, delay=delay), rows, given.dates, given.inputs)
+    if not len(history):
         raise InputError(f"{about.site} has no row with both a date and a risk.")
     if earlier:
-        about = replace(about, resumed=earlier.about.resumed)
-        history = History(about, new.rows).after(earlier)
+        history = continued(earlier, history, visits=bool(given.sites) and rows.years is not None)
     elif about.resumed:
-        history = _resumed(history)
+        history = resumed(history)
     history.require_no_stray_dates()
-    last = max(history.last_day, earlier.about.as_of if earlier else history.last_day)
-    if as_of is not None and (last := day_of(as_of, about.dated)) < history.day.max():
-        latest = day_in_words(int(history.day.max()), about.dated)
-        raise InputError(f"`as_of={as_of}` is before the latest patient's date, which is {latest}.")
+    last = history.last_day if as_of is None else day_of(as_of, about.dated)
+    if later := int((history.day > last).sum()):
+        if later > history.few:
+            latest = day_in_words(int(history.day.max()), about.dated)
+            raise InputError(f"`as_of={as_of}` is before the latest patient's date, {latest}.")
+        notice(
+            f"{about.site}: {later:,} row(s) are dated after what seems to be the export. Check "
+            "their years, or give a later `as_of`."
+        )
     history = History(replace(history.about, as_of=last), history.rows)
-    if earlier:
-        history.note_unconfirmed(earlier, len(new))
     history.require_enough_delay()
-    return history
-
-
-def _resumed(history: History) -> History:
-    """Go on from a monitored model that has come without its history. If the site's rows reach
-    back over most of what the model has learned from, start afresh from those instead."""
-    about, state = history.about, history.about.resumed
-    assert state is not None
-    until = max(posterior.day for posterior in state.posteriors if posterior)
-    if 2 * history.patients_in(history.due <= until) >= state.patients:
-        return History(replace(about, resumed=None), history.rows)
-    notice(
-        f"The model's file has come without its {run_folder.HISTORY}. Updating goes on from "
-        f"{day_in_words(until, about.dated)}, without any outcome that was awaited then and is not "
-        "given here, and the alarms start afresh. To lose nothing, give the run's folder."
-    )
     return history
 
 
@@ -422,7 +424,7 @@ def _write(folder: Path | None, given: _Given, history: History | None, force: b
     expected = {name: expectation(risks, spread) for name, risks, spread in each if enough}
     found = Findings(about, course, results, expected, given.case_mix if enough else None)
     sections, table = monitoring_sections(found)
-    settings = (model.settings() if model and not about.table else {}) | {
+    settings = (model.settings() if model and not about.is_table else {}) | {
         "delay": "none" if about.delay is None else duration_words(about.delay),
         "min_cell_count": limit,
     }

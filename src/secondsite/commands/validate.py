@@ -316,14 +316,16 @@ def described_tables(
     return _described(sites, {key: value for key, value in settings.items() if value})
 
 
+def is_plain_table(site: Any) -> bool:
+    return is_frame(site) or Path(str(site)).suffix.lower() in TABLE_SUFFIXES
+
+
 def _described(sites: Sources, settings: Mapping[str, Any]) -> Sources:
     if not settings:
         return sites
     if isinstance(sites, Mapping):
         return {name: _described(one, settings)[0] for name, one in sites.items()}
-    if not all(
-        is_frame(one) or Path(str(one)).suffix.lower() in TABLE_SUFFIXES for one in sources(sites)
-    ):
+    if not all(map(is_plain_table, sources(sites))):
         given = [*settings.get("columns", ()), *(key for key in settings if key != "columns")]
         raise InputError(
             f"`{given[0]}` is for a site that is one table. For this one, give it in site.toml."

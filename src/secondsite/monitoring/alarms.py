@@ -223,7 +223,7 @@ def input_alarms(
 
         for change in _changes(first_after):
             start, onset, end = batches.bounds[[change.start, change.onset, change.end]]
-            words = _in_words(column[start:onset], column[onset:end])
+            words = _in_words(column[start:onset], column[onset : max(end, onset + FEWEST_BEFORE)])
             raised, since = batches.days[change.end - 1], day[batches.rows[onset]]
             alarms.append(Alarm("input", int(raised), int(since), words, column.name))
     return alarms

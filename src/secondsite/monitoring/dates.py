@@ -8,15 +8,20 @@ import numpy as np
 import polars as pl
 
 from secondsite.errors import InputError
+from secondsite.sites.predictions.columns import Columns
+from secondsite.sites.predictions.table import Predictions
 from secondsite.sites.records.stays import Stays
 from secondsite.sites.records.visits import Visits
 from secondsite.sites.site import LANDMARK, START, Data
 from secondsite.tables.durations import HOUR_MS, UNITS
+from secondsite.tables.labels import without_time_codes
+from secondsite.tables.missingness import require_no_code, without_dates
 from secondsite.tables.reading import table_of
 from secondsite.tables.table import Table
 from secondsite.tables.times import TimeReader, Times, not_a_time
 
 EPOCH = date(1970, 1, 1)
+FARTHEST = 300 * UNITS["years"]  # from 1970. MIMIC's dates are shifted to about 2200.
 _AS_ISO = "Write the dates as year-month-day."
 
 
@@ -35,7 +40,9 @@ class Dates:
         if not isinstance(data, Stays):
             cells = data.groups[START].alias("start").to_frame()
             start = (
-                _read(table_of(cells, "the site"), "start", "") if cells["start"].count() else None
+                _read(table_of(cells, "the site"), "start", Columns())
+                if cells["start"].count()
+                else None
             )
             hours = np.full(len(data), np.nan) if start is None else start.hours
             return cls(hours // 24, hours, True)
@@ -51,8 +58,9 @@ class Dates:
         return cls(day, hours, dated)
 
     @classmethod
-    def in_table(cls, table: Table, named: str | None, time: pl.Series, time_unit: str) -> Self:
-        """`time` is that of the predictions' keys, which dates the rows if there is no start."""
+    def in_table(cls, table: Table, columns: Columns, rows: Predictions) -> Self:
+        """A row's time dates it if there is no start, and otherwise counts from that."""
+        named, time = columns.start, rows.keys["time"]
         column = (
             table.require(named, "Name its column with `start`.") if named else table.find("start")
         )
@@ -60,10 +68,25 @@ class Dates:
         if not column:
             hours = np.full(len(table), np.nan) if own is None else own
             return cls(hours // 24, hours, True)
-        start = _read(table, column, time_unit)
-        if own is None or not start.dated:
-            own = start.hours + (0 if time.dtype.is_temporal() else time.fill_null(0).to_numpy())
-        return cls(start.hours // 24, np.fmax(own, start.hours), start.dated)
+        start = _read(table, column, columns)
+        if rows.years is not None and (own is None or not start.dated):
+            own = start.hours + rows.years * UNITS["years"]
+        elif own is None and time.n_unique() > 1 and not columns.time_unit:
+            raise InputError(
+                f"{table.source}: the unit of time is not known, so neither is the date of each "
+                "risk. Give it as in `time_unit='hours'`."
+            )
+        elif own is None:
+            own = start.hours + time.fill_null(0).to_numpy() * UNITS[columns.time_unit or "hours"]
+        hours = np.maximum(own, start.hours)
+        return cls((start.hours if rows.years is None else hours) // 24, hours, start.dated)
+
+    def __post_init__(self) -> None:
+        if (np.abs(self.hours) > FARTHEST).any():
+            raise InputError(
+                "Some starts are centuries away. List any code for an unknown date under "
+                "`missing`, and check the `time_unit` of any numbers."
+            )
 
 
 def _hours(column: pl.Series) -> np.ndarray:
@@ -72,11 +95,14 @@ def _hours(column: pl.Series) -> np.ndarray:
     return column.dt.epoch("ms").to_numpy() / HOUR_MS
 
 
-def _read(table: Table, column: str, time_unit: str) -> Times:
+def _read(table: Table, column: str, columns: Columns) -> Times:
+    time_unit, table = columns.time_unit, without_time_codes(table, column, columns.missing)
     clock = TimeReader(UNITS[time_unit or "days"], fix=_AS_ISO)
     times, wrong = clock.read(table, column, whole_days=True)
     if len(wrong):
         raise not_a_time(table, column, wrong[0])
+    times = without_dates(times, columns.missing)
+    require_no_code(times, table.source, column, "`missing={}`")
     if not ((times := times.as_dates()).dated or time_unit or np.isnan(times.hours).all()):
         raise InputError(
             f"{table.source}: {column} holds numbers, whose unit is not known. {_AS_ISO} For a "

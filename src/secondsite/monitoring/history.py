@@ -5,7 +5,6 @@ rows, and are therefore kept beside the model's file and never in it.
 """
 
 import io
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,20 +17,34 @@ from pydantic import TypeAdapter
 from secondsite.calibration.calibrator import Spread
 from secondsite.calibration.dynamic import Posterior
 from secondsite.disclosure import MIN_PATIENTS, Limits
-from secondsite.errors import InputError, listed
+from secondsite.errors import InputError
 from secondsite.learners.card import Monitored
 from secondsite.metrics.censoring import FollowUp
 from secondsite.metrics.sample import Outcome
 from secondsite.monitoring.dates import Dates, day_in_words
-from secondsite.notices import notice
 from secondsite.sites.predictions.columns import Columns
 from secondsite.sites.predictions.table import KEYS, Predictions
 
 BY, INPUT = "by:", "input:"  # begin the names of the columns of subgroups and of inputs
 MORE_BLANK = 0.1  # a share of blank labels that exceeds the usual one by this much is no chance
 BLOCK = 100  # rows in order of date, whose share of blank labels is compared with the others'
+LONG_GAP = 30  # days
 STRAY_DAYS = 3 * 365  # a gap that sets a few dates apart, unless the others span far more
 _ABOUT = "secondsite"  # the key of the file's metadata
+
+
+@dataclass(frozen=True)
+class Options:
+    """The user's options for reading a site that is one table, which the next run keeps."""
+
+    columns: Columns = Columns()  # noqa: RUF009
+    horizon: float | str | None = None
+    limit: int | None = None  # on the report's counts
+
+    def after(self, earlier: Self) -> Self:
+        named = {key: value for key, value in vars(self.columns).items() if value}
+        columns = replace(earlier.columns, **named)
+        return type(self)(columns, self.horizon or earlier.horizon, self.limit or earlier.limit)
 
 
 @dataclass(frozen=True)
@@ -48,8 +61,9 @@ class About:
     as_of: int = 0  # the last day whose outcomes are known
     of_hazard: bool = False  # whether the update is to the log cumulative hazard
     simulated: bool = False
-    by: tuple[str, ...] = ()
-    table: Columns | None = None  # how to read the risks, if they come from a table
+    named: bool = False  # whether the site's name comes from its rows, and not from a file's name
+    is_table: bool = False  # whether the risks come from a table, and not from a model
+    options: Options = Options()
     resumed: Monitored | None = None  # of a model's file that came without its history
     written_with: Monitored | None = None  # of the model that lies beside this history
     format_version: Literal[1] = 1
@@ -151,20 +165,28 @@ class History:
     def last_day(self) -> int:
         """The latest day that the rows speak of, by which they must have been exported.
 
-        A few rows must reach it by their follow-up, so that one wrong number does not move it.
+        No single wrong number may move it. So a few dates after a long gap do not count, and a few
+        rows must reach it by their follow-up.
         """
-        hours = self.rows["hours"].to_numpy()
-        latest = hours.max()
+        hours, days = self.rows["hours"].to_numpy(), np.sort(self.day)
+        gaps, first = np.diff(days), len(days) - 1 - self.few
+        long = np.flatnonzero(gaps[first:] > max(LONG_GAP, 3 * gaps[:first].max(initial=0)))
+        usual = self.day <= (days[first + long[0]] if len(long) else np.inf)
+        hours, latest = np.where(usual, hours, -np.inf), hours[usual].max()
         if self.about.horizon and "follow_up" in self.rows.columns:
             followed = np.nan_to_num(self.rows["follow_up"].to_numpy()[:, 0]) * self.about.horizon
             latest = max(latest, np.sort(hours + followed)[-MIN_PATIENTS:][0])
         return int(latest // 24)
 
+    @property
+    def few(self) -> int:
+        """How many rows could have a mistyped date."""
+        return min(max(len(self) // 100, MIN_PATIENTS), len(self) // 10)
+
     def require_no_stray_dates(self) -> None:
         """Refuse a few dates that lie far from all the others. A mistyped year would make every
         outcome seem due, or let the first patients' outcomes seem known far too soon."""
-        days = np.sort(self.day)
-        few = min(max(len(days) // 100, MIN_PATIENTS), len(days) // 10)
+        days, few = np.sort(self.day), self.few
         usual = days[few : len(days) - few]
         for ends in (days[: few + 1], days[-few - 1 :]):
             if few and (gaps := np.diff(ends)).max() > max(STRAY_DAYS, np.ptp(usual) / 2):
@@ -174,34 +196,6 @@ class History:
                     f"{day_in_words(int(far), self.about.dated)} lie {gaps.max():,.0f} days from "
                     "all the others. Correct them, or leave them blank."
                 )
-
-    def after(self, earlier: Self) -> Self:
-        """Add the earlier rows, less those that are given again."""
-        if (earlier.about.dated, earlier.about.outcome) != (self.about.dated, self.about.outcome):
-            raise InputError(
-                f"{self.about.site} has another outcome, or another kind of date, than the rows "
-                "that were monitored before. Give it in the same form, or start from the original "
-                "model."
-            )
-        both = [one for one in (earlier, self) if one.is_labelled]
-        if len({one.about.horizon for one in both}) > 1:
-            raise InputError(
-                f"{self.about.site} has another horizon of follow-up than the rows that were "
-                "monitored before. Give it in the same form, or start from the original model."
-            )
-        by_id = not (self.rows["id"].has_nulls() or earlier.rows["id"].has_nulls())
-        old, new = (one._identities(by_id) for one in (earlier, self))
-        left = ~old.is_in(new.implode()).to_numpy()
-        about = replace(self.about, horizon=both[0].about.horizon if both else self.about.horizon)
-        rows = _alike([earlier.rows.filter(left), self.rows])
-        return type(self)(about, pl.concat(rows, how="diagonal_relaxed"))
-
-    def _identities(self, by_id: bool) -> pl.Series:
-        """A row is known by its time, and by its id or else its risk."""
-        what = self.rows["id"] if by_id else pl.Series(self.risks[:, 0].round(9))
-        keys = pl.DataFrame({"what": what, "hours": self.rows["hours"].round(3)})
-        nth = pl.int_range(pl.len()).over("what", "hours").alias("nth")
-        return keys.select(pl.struct("what", "hours", nth)).to_series()
 
     def require_enough_delay(self) -> None:
         """Refuse a delay after which the events are in, but not the other outcomes."""
@@ -239,16 +233,6 @@ class History:
             rows = rows.with_columns(labels=pl.Series(np.where(waiting[:, None], np.nan, labels)))
         return type(self)(replace(self.about, written_with=model), rows)
 
-    def note_unconfirmed(self, earlier: Self, given: int) -> None:
-        """Give a notice of outcomes that were not final at the last run, and that are due now."""
-        old = slice(len(self) - given)
-        came_due = (self.due[old] > earlier.about.as_of) & (self.due[old] <= self.about.as_of)
-        if came_due.any() and self.is_labelled:
-            notice(
-                "Some earlier rows have come due and were not given again, so their outcomes are "
-                "taken as they stood. If those were not final, give these rows again."
-            )
-
     def to_bytes(self) -> bytes:
         about = TypeAdapter(About).dump_json(self.about).decode()
         self.rows.write_parquet(file := io.BytesIO(), metadata={_ABOUT: about})
@@ -265,27 +249,3 @@ class History:
                 f"{path} is damaged, or is from a later version. Copy it again, or remove it and "
                 "give all the site's rows."
             ) from None
-
-
-def _alike(parts: Sequence[pl.DataFrame]) -> list[pl.DataFrame]:
-    """Spell the columns of the second part as the first does, and fill in any lacking follow-up."""
-    old, new = parts
-    spelled = {name.casefold(): name for name in old.columns}
-    new = new.rename(lambda name: spelled.get(name.casefold(), name))
-    changed = [
-        name.partition(":")[2]
-        for name in new.columns
-        if name in old.columns
-        and old[name].count() * new[name].count()
-        and old[name].dtype.is_numeric() != new[name].dtype.is_numeric()
-    ]
-    if changed:
-        notice(f"{listed(changed)} changed between numbers and words since the last run.")
-    if "follow_up" not in {*old.columns, *new.columns}:
-        return [old, new]
-    return [
-        part
-        if "follow_up" in part.columns
-        else part.with_columns(follow_up=pl.Series(np.full((len(part), 3), np.nan)))
-        for part in (old, new)
-    ]

@@ -54,7 +54,7 @@ def model_of_table(about: About) -> Model | None:
     if about.outcome.task != "binary":
         return None
     risk = f"clip(risk, {CLIP:.20f}, {1 - CLIP!r})"
-    named = about.table and about.table.risk
+    named = about.options.columns.risk
     fields = {
         "title": f"Risks updated at {about.site}",
         "simulated": about.simulated,

@@ -12,7 +12,7 @@ import polars as pl
 from scipy.special import xlogy
 
 from secondsite.metrics.bootstrap import Z
-from secondsite.metrics.calibration import clipped
+from secondsite.metrics.calibration import CLIP, clipped
 from secondsite.metrics.censoring import CENSORED
 from secondsite.metrics.estimate import Estimate
 from secondsite.monitoring.history import BY, History
@@ -39,7 +39,9 @@ class Observed:
     def ratio(self, expected: float) -> Estimate:
         """Return observed/expected, for one of the two mean risks."""
         one = self.observed
-        value, lower, upper = (end and end / expected for end in (one.value, one.lower, one.upper))
+        value, lower, upper = (
+            end and end / max(expected, CLIP) for end in (one.value, one.lower, one.upper)
+        )
         return Estimate(value, lower, upper)
 
 
@@ -176,7 +178,7 @@ class _Cells:
         ]
         share = float(clipped(events.mean()))
         patient = np.unique(history.patient[rows], return_inverse=True)[1]
-        residuals = np.bincount(patient, events - weights * updated * share / means[1])
+        residuals = np.bincount(patient, events - weights * updated * share / max(means[1], CLIP))
         reach = np.exp(Z * np.linalg.norm(residuals) / len(rows) / (share * (1 - share)))
         lower, upper = (
             float(odds / (1 + odds)) for odds in share / (1 - share) * reach ** np.array([-1, 1])

@@ -9,6 +9,7 @@ import numpy as np
 
 from secondsite.disclosure import WITHHELD, shown
 from secondsite.errors import listed
+from secondsite.metrics.calibration import Calibration
 from secondsite.monitoring.alarms import MOST_ALARMS, Alarm
 from secondsite.monitoring.case_mix import CaseMix, Expectation, Shift
 from secondsite.monitoring.dates import day_in_words
@@ -56,6 +57,14 @@ class Findings:
     @property
     def alarms(self) -> list[Alarm]:
         return self.course.alarms if self.course else []
+
+    @property
+    def update(self) -> dict[str, Calibration]:
+        """The latest update of each outcome, unless it would give a small count of events away."""
+        lines = zip(
+            self.about.outcome.names, self.course.latest if self.course else (), strict=False
+        )
+        return {name: line for name, line in lines if name in self.performance}
 
     @property
     def has_learned(self) -> bool:
@@ -106,11 +115,11 @@ def monitoring_metrics(found: Findings) -> dict[str, Any]:
         rest = {key: getattr(one, key) for key in ("kind", "outcome", "variable", "change")}
         return {"date": found.date(one.day), "since": found.date(one.since)} | rest
 
-    course, names = found.course, found.about.outcome.names
+    course = found.course
     return {
         "site": found.about.site,
-        "as_of": course and found.date(found.about.as_of),
-        "update": course and dict(zip(names, course.latest, strict=True)),
+        "as_of": found.date(found.about.as_of) if course and found.expected else None,
+        "update": found.update,
         "alarms": list(map(alarm, found.alarms)),
         "performance": {name: outcome(one) for name, one in found.performance.items()},
         "case_mix": found.case_mix,
@@ -157,9 +166,14 @@ def _summary(found: Findings) -> list[str]:
             "with risks that were updated from only the outcomes known before each patient's date. "
             f"The log loss {'rose' if change > 0 else 'fell'} by {abs(change):.1%}."
         )
-    if found.course and found.has_learned:
-        text.append(_latest_update(found, found.course))
-    if found.course and found.course.history.is_labelled:
+    if found.update:
+        text.append(_latest_update(found))
+    elif found.has_learned:
+        text.append(
+            "The risks have been updated. Too few patients have the outcome, or lack it, for this "
+            "report to show the update or how the risks did."
+        )
+    if found.course and found.course.history.is_labelled and found.expected:
         history = found.course.history
         if (history.due > found.about.as_of).any():
             text.append(
@@ -175,9 +189,9 @@ def _summary(found: Findings) -> list[str]:
     return text
 
 
-def _latest_update(found: Findings, course: Course) -> str:
+def _latest_update(found: Findings) -> str:
     score = "log cumulative hazard" if found.about.of_hazard else "logit"
-    lines = list(zip(found.about.outcome.names, course.latest, strict=True))[:MOST_DRAWN]
+    lines = list(found.update.items())[:MOST_DRAWN]
     each = (f"{c.intercept:z.3f} + {c.slope:.3f} × old {score}{found.of(n)}" for n, c in lines)
     return f"The latest update is: new {score} = {'; '.join(each)}."
 
