@@ -9,7 +9,7 @@ import pytest
 
 from secondsite.forecasting import scoring
 from secondsite.learners.twin import batches, fit, intervals
-from secondsite.parallel import end_with_parent
+from secondsite.parallel import start_worker
 from secondsite.report import canvas
 from secondsite.training import fisher, loop
 
@@ -67,6 +67,6 @@ def every_shortcut():
 
 
 def start_quick_worker(parent):
-    """Stand in for `jobs.end_with_parent`, so that a study's workers take every shortcut too."""
-    end_with_parent(parent)
+    """Stand in for `jobs.start_worker`, so that a study's workers take every shortcut too."""
+    start_worker(parent)
     _IN_FORCE.append(every_shortcut())

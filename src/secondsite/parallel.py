@@ -1,5 +1,7 @@
 """Run work in threads, and compile the inner loops so that threads can run them together."""
 
+import atexit
+import gc
 import multiprocessing
 import os
 import sys
@@ -74,8 +76,18 @@ def thread_count() -> int:
     return min(cores or 1, _most_threads.get())
 
 
-def end_with_parent(parent: int) -> None:
-    """Make this worker end as soon as the process `parent` has, even if that was killed."""
+def collect_less_garbage() -> None:
+    """Make full collections of garbage rare in a process that is ours, and skip the last ones.
+
+    Each visits every object of the imported libraries, which took a fifth of a small command's
+    time. Young objects are collected as often as ever.
+    """
+    gc.set_threshold(*gc.get_threshold()[:2], 200)
+    atexit.register(gc.freeze)
+
+
+def start_worker(parent: int) -> None:
+    """Prepare a worker, which ends as soon as the process `parent` has, even if that was killed."""
 
     def watch() -> None:
         if sys.platform == "win32":  # where an orphan keeps its parent's id
@@ -84,6 +96,7 @@ def end_with_parent(parent: int) -> None:
             time.sleep(0.2)
         os._exit(1)
 
+    collect_less_garbage()
     Thread(target=watch, daemon=True).start()
 
 

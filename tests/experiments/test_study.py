@@ -129,7 +129,7 @@ def test_an_interrupted_study_resumes_and_ends_as_one_on_two_cores(
     assert len(trials) == 6
 
     monkeypatch.undo()
-    monkeypatch.setattr(jobs, "end_with_parent", shortcuts.start_quick_worker)
+    monkeypatch.setattr(jobs, "start_worker", shortcuts.start_quick_worker)
     assert study(folder, None, cores=2, **options).findings.equals(resumed.findings)
 
 

@@ -25,6 +25,7 @@ from secondsite.cli.flags import (
 )
 from secondsite.errors import InputError, is_out_of_memory
 from secondsite.notices import logger
+from secondsite.parallel import collect_less_garbage
 
 _NOT_IN_A_CONSORTIUM = ("fragments", "pooled", "classes")
 
@@ -177,6 +178,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (CycloptsError, InputError) as error:
         _fail(f"{error} See `{' '.join(['secondsite', *words.split()])} --help`.")
     if given is not None:  # the help gives nothing
+        if arguments is None:  # so this is the command's own process
+            collect_less_garbage()
         _run(words, given, lambda text: as_flags(text, known))
     raise SystemExit(0)
 

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 
 from secondsite.learners.options import TrainOptions
 from secondsite.notices import keep_notices, show_notices
-from secondsite.parallel import end_with_parent, single_threaded
+from secondsite.parallel import single_threaded, start_worker
 from secondsite.progress import hide_progress, progress
 from secondsite.storage.checkpoints import JobStore
 from secondsite.storage.model_file import ModelFile
@@ -30,7 +30,7 @@ def run_jobs(label: str, jobs: Sequence[Job], fits: int, store: JobStore, cores:
         "loky",
         inner_max_num_threads=1,
         max_nbytes=None,
-        initializer=end_with_parent,
+        initializer=start_worker,
         initargs=(os.getpid(),),
     ):
         count = max(1, min(cores, len(jobs)))

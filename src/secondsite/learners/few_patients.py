@@ -36,7 +36,7 @@ def reached_by(count: int, values: np.ndarray, patient: np.ndarray) -> float:
     """Return the highest value that `count` patients reach, or that all do if they are fewer."""
     highest = np.full(patient.max() + 1, -np.inf, values.dtype)
     np.maximum.at(highest, patient, values)
-    return float(np.sort(highest[highest > -np.inf])[-count:][0])
+    return float(np.sort(highest.compress(highest > -np.inf))[-count:][0])
 
 
 def roundest(low: float, high: float, near: float) -> float:
@@ -57,9 +57,9 @@ def roundest(low: float, high: float, near: float) -> float:
 def rounded_among(value: float, values: np.ndarray, patient: np.ndarray, limit: int) -> float:
     """Round a quantile of the values, or a cut between them, as far as the `limit` nearest patients
     on each side allow. It stays as it is if so many patients have exactly that value."""
-    below, above = values <= np.float64(value), values >= np.float64(value)
-    low = reached_by(limit, values[below], patient[below]) if below.any() else value
-    high = -reached_by(limit, -values[above], patient[above]) if above.any() else value
+    below, above = map(np.flatnonzero, (values <= np.float64(value), values >= np.float64(value)))
+    low = reached_by(limit, values.take(below), patient.take(below)) if len(below) else value
+    high = -reached_by(limit, -values.take(above), patient.take(above)) if len(above) else value
     return roundest(low, high, value)
 
 

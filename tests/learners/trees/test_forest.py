@@ -7,6 +7,7 @@ import pytest
 
 from secondsite.learners.trees.forest import LEAF, Forest, shapley_values
 from secondsite.learners.trees.lightgbm_process import Growing, grown
+from secondsite.learners.trees.refit import refitted
 
 SETTINGS = {"num_leaves": 12, "min_data_in_leaf": 5, "seed": 1}
 # LightGBM is the reference, and must not share this process with torch.
@@ -91,3 +92,29 @@ def test_arrays_of_another_type_or_length_are_refused(forest):
     for spoiled in (forest.right.astype(float), forest.right[:-1], forest.right[None]):
         with pytest.raises(ValueError, match="do not match"):
             replace(forest, right=spoiled).check(5)
+
+
+@pytest.mark.parametrize("limit", [5, 40])
+def test_refitted_trees_have_enough_patients_and_a_newton_step_in_each_leaf(rows, forest, limit):
+    (x, y), rng = rows, np.random.default_rng(0)
+    patient, weights = rng.integers(len(y) // 3, size=len(y)), rng.uniform(0.5, 2, len(y))
+    job = Growing(rows, {"learning_rate": 0.1, "lambda_l2": 2.0}, 30, weights=weights)
+    found = refitted(forest, job, patient, limit)
+    found.check(x.shape[1])
+
+    def leaf_of(row, node):
+        while (feature := found.feature[node]) >= 0:
+            blank = np.isnan(row[feature])
+            left = found.missing_left[node] if blank else row[feature] <= found.threshold[node]
+            node += 1 if left else found.right[node]
+        return node
+
+    logits = np.full(len(y), np.log(weights @ y / (weights @ (1 - y))))
+    for root in found.starts[:-1]:
+        leaves, risks = np.array([leaf_of(row, root) for row in x]), 1 / (1 + np.exp(-logits))
+        for inside in leaves == np.unique(leaves)[:, None]:
+            assert len(set(patient[inside])) >= limit
+            curvature = (weights * risks * (1 - risks))[inside].sum() + 2
+            logits[inside] += 0.1 * (weights * (y - risks))[inside].sum() / curvature
+    assert 3 * len(found.starts) < len(found.value) <= len(forest.value)
+    np.testing.assert_allclose(found.logits(x), logits, atol=1e-12)

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 
 from secondsite.federation.flower.keys import LOG, LOOPBACK
 from secondsite.notices import logger, status
+from secondsite.parallel import collect_less_garbage
 
 if TYPE_CHECKING:
     from secondsite.federation.node import Node
@@ -90,6 +91,7 @@ def _serve(
 ) -> None:
     """Answer each payload that comes through the pipe, in the child process."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent
+    collect_less_garbage()
     with (folder / LOG).open("ab") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)

@@ -1,7 +1,7 @@
 """Decision trees as plain arrays, which predict without the library that grew them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
@@ -97,6 +97,11 @@ class Forest:
         ]
         parts["value"] = [f.value * weight for f, weight in zip(forests, weights, strict=True)]
         return cls(**{n: np.concatenate([[], *each]).astype(TYPES[n]) for n, each in parts.items()})
+
+    def shifted(self, shift: float) -> Self:
+        """Return the forest with `shift` added to every logit, in the leaves of its first tree."""
+        first = (np.arange(len(self.value)) < self.starts[1]) & (self.feature == LEAF)
+        return replace(self, value=self.value + shift * first)
 
     def logits(self, rows: np.ndarray) -> np.ndarray:
         """Return the (N,) logits of (N, L) float32 features."""

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from secondsite.learners.censoring import label_weights
 from secondsite.learners.few_patients import patient_numbers
 from secondsite.learners.tabular.summaries import Feature, feature_rows
-from secondsite.learners.trees.forest import LEAF, Forest
+from secondsite.learners.trees.forest import Forest
 from secondsite.learners.trees.lightgbm_process import Growing, grown
+from secondsite.learners.trees.refit import refitted
 from secondsite.learners.variables import Variable
 from secondsite.progress import progress
 from secondsite.sites.records.stays import Stays
@@ -53,31 +54,26 @@ def grow(
     rng: np.random.Generator,
 ) -> Forest:
     """Return the mean of several bags of boosted trees, each grown on its own draw of the rows."""
-    settings, shifts = vars(boosting_for(stays.target.kind)) | {"max_bin": MAX_BINS}, []
+    settings = vars(boosting_for(stays.target.kind)) | {"max_bin": MAX_BINS}
     trees, weights = settings.pop("trees"), label_weights(stays)
-    labels = _known_labels(stays, weights)
+    labels, started = _known_labels(stays, weights), list[tuple[Growing, np.ndarray, float]]()
 
     def jobs() -> Iterator[Growing]:
         for _ in range(BAGS):
             chosen, shift = _drawn_rows(labels, len(features), rng)
             rows = feature_rows(stays, features, chosen)
             _hide_labs(rows, stays.stay_of_row[chosen], variables, features, rng)
-            shifts.append(shift)
             seeded = settings | {"seed": int(rng.integers(2**31))}
-            yield Growing(
-                (rows, stays.labels[chosen]),
-                seeded,
-                trees,
-                None,
-                None if weights is None else weights[chosen],
-                patient_numbers(stays)[stays.stay_of_row[chosen]],
-                stays.limits.min_patients,
-            )
+            of_rows = None if weights is None else weights[chosen]
+            job = Growing((rows, stays.labels[chosen]), seeded, trees, None, of_rows)
+            started.append((job, patient_numbers(stays)[stays.stay_of_row[chosen]], shift))
+            yield job
 
     bags: list[Forest] = []
     with progress(f"Growing trees at {name}", BAGS) as advance:
         for bag in grown(jobs(), 1 if len(features) > WIDE_FEATURES else BAGS):
-            bags.append(_shifted(bag, shifts[len(bags)]))
+            job, patient, shift = started.pop(0)
+            bags.append(refitted(bag, job, patient, stays.limits.min_patients).shifted(shift))
             advance(1)
     return Forest.weighted_sum(bags, [1 / BAGS] * BAGS, [np.arange(len(features))] * BAGS)
 
@@ -130,9 +126,3 @@ def _hide_labs(
     for at, feature in enumerate(features):
         if feature.variable in hidden:
             rows[hidden[feature.variable], at] = 0 if feature.summary == "count" else np.nan
-
-
-def _shifted(forest: Forest, shift: float) -> Forest:
-    """Return the forest with `shift` added to every logit, in the leaves of its first tree."""
-    first = (np.arange(len(forest.value)) < forest.starts[1]) & (forest.feature == LEAF)
-    return replace(forest, value=forest.value + shift * first)

@@ -21,7 +21,7 @@ from secondsite.learners.trees.forest import (
     shapley_values,
 )
 from secondsite.learners.trees.growing import BAGS, boosting_for, grow, is_undersampled
-from secondsite.learners.trees.lightgbm_process import rounded_share
+from secondsite.learners.trees.refit import rounded_share
 from secondsite.learners.variables import decimals_for, from_version_1
 from secondsite.notices import notice
 from secondsite.sites.records.levels import Level
