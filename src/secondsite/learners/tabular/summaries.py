@@ -21,6 +21,7 @@ Summary = Literal[
 SUMMARIES: tuple[Summary, ...] = get_args(Summary)
 FIRST_WINDOWED, PER_WINDOW = 5, 4
 CHUNK_CELLS = 2**21  # of the features that are made at once
+CHUNK_ROWS = 8192  # with more, what is computed from a chunk no longer fits in the cache
 
 _STATISTICS = {"min": "lowest", "max": "highest", "mean": "mean", "sd": "SD"}
 _WORDS = {
@@ -76,7 +77,7 @@ def feature_chunks(
     stays: Stays, features: Sequence[Feature], chosen: np.ndarray | None = None
 ) -> Iterator[np.ndarray]:
     """Yield the (N, L) features of the rows in the (R,) mask `chosen`, a few stays at a time."""
-    rows = max(1, CHUNK_CELLS // max(1, len(features)))
+    rows = min(CHUNK_ROWS, max(1, CHUNK_CELLS // max(1, len(features))))
     cuts = np.searchsorted(stays.offsets, np.arange(0, len(stays.time), rows))
     chosen = np.ones(len(stays.time), bool) if chosen is None else chosen
     for first, last in zip(cuts, [*cuts[1:], len(stays)], strict=False):

@@ -121,9 +121,10 @@ def _rough_size(profiles: list[Profile | None], limit: int) -> float:
 
 def _distance(first: Profile, second: Profile) -> float:
     """Return the Kolmogorov–Smirnov distance, without SciPy, which is slow to import."""
-    if min(len(first.ordered), len(second.ordered)) < FEWEST_COMPARED:
+    if first is second or min(len(first.ordered), len(second.ordered)) < FEWEST_COMPARED:
         return 0.0
     points = np.concatenate([first.ordered, second.ordered])
+    points = points.compress(np.r_[True, points[1:] != points[:-1]])  # most values repeat
     one, other = (
         np.searchsorted(profile.ordered, points, "right") / len(profile.ordered)
         for profile in (first, second)
