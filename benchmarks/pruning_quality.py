@@ -1,27 +1,26 @@
 """Compare greedy pruning on real features with its options, baselines and exhaustive search.
 
-    python benchmarks/pruning_quality.py RUN     # RUN holds a twin trained on hospital A
+    python benchmarks/pruning_quality.py
     python benchmarks/pruning_quality.py --simulated     # the two rules of `prune`
 
-The fundus features are those of an ImageNet ResNet-18.
+The fundus features are those of an ImageNet ResNet-18. A head is regularised (C = 1) or overfitted
+(C = 1,000). The score M is the mean of the AUROC and the AUPRC.
 """
 
 import itertools
 import logging
 import sys
-from pathlib import Path
 
 import numpy as np
 import polars as pl
 import timm
 import torch
-from common import physionet, read_site, real_data
+from common import real_data
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import train_test_split
 
 from secondsite import GreedyFeaturePruner, L1Pruner, MagnitudePruner
-from secondsite.learners.registry import load
 from secondsite.metrics.discrimination import auroc_and_auprc
 from secondsite.pruning import no_loss
 
@@ -99,44 +98,6 @@ def exhaustive_gap(Z, y):
     return best - GreedyFeaturePruner(head, 1, 0).fit(Z, y).score(Z, y)
 
 
-def on_twin(run):
-    """Prune a twin's head, with hospital A's medical, surgical and unknown units as sites."""
-    twin = load(run, "cpu")
-    train, tune, test = (
-        (twin.features(s), s.labels, np.nan_to_num(s.values[:, s.columns(["Unit1"])[0]], nan=2))
-        for s in read_site(physionet("A.zip")).parts(twin.card.split_seed)
-    )
-
-    def show(name, share, logits):
-        units = [score(test[1][test[2] == unit], logits[test[2] == unit]) for unit in range(3)]
-        print(
-            f"twin, {name}: test M {score(test[1], logits):.4f}, worst unit {min(units):.4f}, "
-            f"keeping {share:.0%}"
-        )
-
-    show("unpruned", 1, twin.head(test[0])[:, 0])
-    fitted = {name: pruner.fit(*train[:2], tune[:2]) for name, pruner in pruners(twin.head).items()}
-    fitted["worst site"] = GreedyFeaturePruner(twin.head).fit(*train[:2], tune, train[2])
-    for name, pruner in fitted.items():
-        show(name, pruner.support_.mean(), pruner.decision_function(test[0]))
-
-    # A head that was fitted at one unit is pruned for the other two, where it is not at its best.
-    for home in range(3):
-        head = LogisticRegression(max_iter=300).fit(*(a[train[2] == home] for a in train[:2]))
-        there, check, held = ([a[part[2] != home] for a in part] for part in (train, tune, test))
-        for name, pruner in {
-            "unpruned": MagnitudePruner(head, 1).fit(*there[:2]),
-            "greedy": GreedyFeaturePruner(head).fit(*there[:2], check[:2]),
-            "worst site": GreedyFeaturePruner(head).fit(*there[:2], check, there[2]),
-        }.items():
-            logits = pruner.decision_function(held[0])
-            worst = min(score(held[1][held[2] == u], logits[held[2] == u]) for u in set(held[2]))
-            print(
-                f"head of unit {home}, {name}: worst unit {worst:.4f}, keeping "
-                f"{pruner.support_.mean():.0%}"
-            )
-
-
 def simulated(kind, rows, rng, width=128):
     """Return features, labels and the weight of a head. The first 400 rows are for training."""
     y, Z = rng.integers(2, size=rows), rng.normal(size=(rows, width))
@@ -186,10 +147,9 @@ def on_simulated():
         show_rules(f"{kind}, {tuned} tune patients", [both_rules(*head, *parts) for head in heads])
 
 
-if sys.argv[1] == "--simulated":
+if "--simulated" in sys.argv:
     on_simulated()
 else:
-    on_twin(Path(sys.argv[1]))
     for name, event in {"idrid": 2, "acrima": "glaucoma"}.items():
         features, labels = fundus(name, "label", event)
         for penalty, C in {"regularised": 1, "overfitted": 1000}.items():
