@@ -6,7 +6,7 @@ a peer script that does the core of the same job. Times are CPU seconds on one c
 WORDs choose cases by name, such as `predict` or `"train trees"`. From the shell, a command starts
 Python and writes its report. From Python, it is a second call, with no `out` where that is allowed.
 A peer's time from the shell is its call plus the start-up and the figure of its small run. Each
-time is of one run, and all the cases take about a quarter of an hour.
+time is of one run, and all the cases take about 12 minutes.
 """
 
 import json

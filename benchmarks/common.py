@@ -14,8 +14,7 @@ import polars as pl
 
 from secondsite.sites.records.reader import StayReader
 
-HERE = Path(__file__).parents[1]  # this checkout
-sys.path.append(str(HERE / "tests"))  # for the literal references
+sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for the literal references
 
 
 def physionet(name):
@@ -65,14 +64,6 @@ def command(*arguments):
 def children_cpu():
     """The CPU seconds of the programs that have ended so far, which other load changes little."""
     return sum(os.times()[2:4])
-
-
-def cpu_of(checkout, *arguments):
-    """Run a command with the source of a checkout, and return its CPU seconds."""
-    words, before = [sys.executable, "-m", "secondsite", *map(str, arguments)], children_cpu()
-    source = {"PYTHONPATH": str(Path(checkout, "src").resolve())}
-    subprocess.run(words, env=os.environ | source, stdout=subprocess.DEVNULL, check=True)
-    return children_cpu() - before
 
 
 def peak_memory(*arguments):

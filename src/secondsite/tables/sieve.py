@@ -2,6 +2,8 @@
 
 Most rows of a hospital's largest table have items that nobody asked for. One pass over the bytes
 finds each line's item, and checks that the line has all its fields, which polars does not do.
+benchmarks/raw_tables.py compares it with DuckDB, which was slower, and with polars, which needed
+several times the memory.
 """
 
 from collections import Counter
