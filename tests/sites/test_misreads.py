@@ -457,3 +457,5 @@ def test_an_outcome_by_stay_is_scored_at_the_last_step_only_if_the_user_says_so(
     scored = last.predict_risks(site(at="last")).drop_nulls("label")
     assert scored["time"].to_list() == (np.arange(200) % 3 + 1).tolist()
     assert len(early.predict_risks(site())) == len(rows)
+    visits = secondsite.Regression().fit(site(step="visit"))  # as the first guide to visits advised
+    assert any("flatters the model" in text for text in visits.notices_)

@@ -260,16 +260,22 @@ def _by_stay(grid: Grid, labels: np.ndarray, at: float | None) -> Labels:
 
 def unstated_time(source: str, stays: Stays, description: Description, model: Target | None) -> str:
     """Ask for the prediction time, if the stays would be scored at their last steps although
-    neither the site nor the `model` says so. Otherwise return nothing."""
+    neither the site nor the `model` says so. Otherwise return nothing. Visits get a notice."""
     when = stays.target.words.partition(", judged at ")[2]
     stated = description.at is not None or (model and model.words == stays.target.words)
     if stated or not when.startswith(_LAST) or np.isnan(stays.labels).all():
         return ""
-    example = "1y" if stays.clock.step == VISIT else "24h"
+    if stays.clock.step == VISIT:  # a twin learns its forecasts from every visit up to that time
+        notice(
+            f"{source}: each record is scored at {when}, which may be so near the outcome that it "
+            'flatters the model. Set a time in site.toml, such as at = "1y", or set at = "last".',
+            source,
+        )
+        return ""
     return (
         f"{source} has an outcome for each {stays.unit}, but no time at which to predict it. To "
         f"score each at {when}, which may be just before the outcome, would flatter the model. Set "
-        f'a time in site.toml, such as at = "{example}". If the data ends at the time of '
+        'a time in site.toml, such as at = "24h". If the data ends at the time of '
         'prediction, set at = "last".'
     )
 
