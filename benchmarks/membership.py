@@ -1,6 +1,6 @@
 """How well a patient's loss tells a model's training patients from its test patients.
 
-membership.py [stroke] [sepsis] [fundus]
+membership.py [stroke] [sepsis]
 
 This is the loss-threshold attack: whoever holds the model and a patient's record guesses that a low
 loss means a training patient. Each line gives the attack's AUROC, where 0.5 is chance, among all
@@ -13,15 +13,13 @@ import sys
 from dataclasses import replace
 
 import numpy as np
-from common import physionet, read_site, real_data
+from common import physionet, read_site
 from stroke import BASELINE, trial
 
-import secondsite
 from secondsite.learners.card import Card
 from secondsite.learners.fit import fit, with_tests
 from secondsite.learners.options import options_of
 from secondsite.progress import hide_progress
-from secondsite.sites.photos.reader import PhotoReader
 from secondsite.sites.splits import TEST, TRAIN, uniform_hash
 
 RESAMPLES, SMALL_SEEDS = 500, 5
@@ -97,17 +95,9 @@ def sepsis():
     tables("PhysioNet 2019 A", read_site(physionet("A.zip")), 1000)
 
 
-def fundus():
-    reader = PhotoReader(None, ())
-    (site,) = reader(secondsite.describe_site(real_data("fundus/idrid"), positive=">=2"))
-    card = Card(0, **reader.card_fields([site]))
-    for size in (None, 100):  # the published split is set aside, since its parts differ
-        measure("IDRiD", "images", replace(site, given_split=None), card, size, SMALL_SEEDS)
-
-
 if __name__ == "__main__":
     logging.getLogger("secondsite").setLevel(logging.ERROR)
     with hide_progress():
-        parts = {part.__name__: part for part in (stroke, sepsis, fundus)}
+        parts = {part.__name__: part for part in (stroke, sepsis)}
         for name in sys.argv[1:] or parts:
             parts[name]()

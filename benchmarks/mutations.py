@@ -46,7 +46,7 @@ BREAKS = {
         ("sites/records/grid.py", "np.ceil(hour / self.step - SLACK)",
          "np.floor(hour / self.step + SLACK)"),
         ("sites/records/grid.py", "last = hours == latest", "last = hours <= latest"),
-        ("sites/records/grid.py", "np.fmax.at(column", "np.fmin.at(column"),
+        ("sites/records/grid.py", "fmax.at(column, cells", "fmin.at(column, cells"),
     ],
     MEASURES: [
         ("metrics/measures.py", "patient[rows],\n", "patient[rows][::-1],\n"),
