@@ -180,7 +180,7 @@ def test_what_is_declared_beats_every_guess():
     ("settings", "message"),
     [
         ({"columns": {"unit": "sex"}}, "sex is named as unit"),
-        ({"columns": {"start": "seen"}}, "start"),
+        ({"columns": {"start": "sen"}}, "has no column .sen."),
         ({"units": {"sex": 2.0}}, "units names sex, which holds no number"),
         ({"ranges": {"sex": [0, 1]}}, "ranges names sex, which holds no number"),
         ({"predictors": ["age", "seen"]}, "predictors names seen, which holds dates"),
