@@ -151,24 +151,10 @@ def _calibration_test(
     The histograms are over the `grid` of logits, without the event and then with it. `right` is the
     prior probability that the risks suit the baseline, whose own error then need not count in full.
     """
-
-    def information(rows: np.ndarray, p: np.ndarray) -> np.ndarray:
-        return (rows * p * (1 - p)).sum(1)
-
-    def intercept(rows: np.ndarray, events: np.ndarray) -> np.ndarray:
-        wanted, found = events.clip(0.5, rows.sum(1) - 0.5), np.zeros(len(rows))
-        for _ in range(MOST_STEPS):
-            p = expit(grid + found[:, None])
-            step = ((wanted - (rows * p).sum(1)) / information(rows, p)).clip(-1.5, 1.5)
-            found += step
-            if not (np.abs(step) > 1e-3).any():
-                break
-        return found
-
     others, events = np.split(before, 2, axis=1)
-    shift = intercept(rows := others + events, events.sum(1))
+    shift = _intercepts(grid, rows := others + events, events.sum(1))
     p = expit(grid + shift[:, None])
-    variance = 1 / information(rows, p)
+    variance = 1 / _information(rows, p)
     # Outcomes scatter more than the risks imply if the calibration slope is under 1.
     dispersion = np.maximum((others * p**2 + events * (1 - p) ** 2).sum(1) * variance, 1)
     wide = variance + spread**2
@@ -177,11 +163,27 @@ def _calibration_test(
     usual, variance = is_off * shift, is_off * (variance + (1 - is_off) * shift**2)
 
     others, events = np.split(since, 2, axis=1)
-    latest = intercept(rows := others + events, events.sum(1))
+    latest = _intercepts(grid, rows := others + events, events.sum(1))
     old, new = (grid + one[:, None] for one in (usual, latest))
     ratio = events * (new - old) - rows * (np.logaddexp(0, new) - np.logaddexp(0, old))
-    inflation = dispersion * (1 + variance * information(rows, expit(old)))
+    inflation = dispersion * (1 + variance * _information(rows, expit(old)))
     return np.sign(latest - usual) * np.sqrt(2 * ratio.sum(1).clip(0) / inflation)
+
+
+def _information(rows: np.ndarray, p: np.ndarray) -> np.ndarray:
+    return (rows * p * (1 - p)).sum(1)
+
+
+def _intercepts(logits: np.ndarray, rows: np.ndarray, events: np.ndarray) -> np.ndarray:
+    """Fit n calibration intercepts at once, to (n, L) counts of rows that have these L logits."""
+    wanted, found = events.clip(0.5, rows.sum(1) - 0.5), np.zeros(len(rows))
+    for _ in range(MOST_STEPS):
+        p = expit(logits + found[:, None])
+        step = ((wanted - (rows * p).sum(1)) / _information(rows, p)).clip(-1.5, 1.5)
+        found += step
+        if not (np.abs(step) > 1e-3).any():
+            break
+    return found
 
 
 def _auroc_test(before: np.ndarray, since: np.ndarray) -> np.ndarray:
@@ -275,33 +277,33 @@ def _in_words(before: pl.Series, since: pl.Series) -> str:
 
 
 def likely_variable(
-    inputs: pl.DataFrame, residuals: np.ndarray, weights: np.ndarray, onset: int
+    inputs: pl.DataFrame, labels: np.ndarray, risks: np.ndarray, weights: np.ndarray, onset: int
 ) -> str | None:
     """Return the input that most likely caused a change, unless none stands out beyond chance.
 
     The rows are those of a baseline, and from `onset` those after its change. An input stands out
-    if its own distribution changed then, or if it tells whose outcomes changed. The test of that is
-    of an interaction between the period and the input's bins, in the residuals.
+    if its own distribution changed then, or if it tells whose odds changed. The test of that is of
+    an interaction between the period and the input's bins, once each period has its own intercept.
     """
-    since, best = np.arange(len(residuals)) >= onset, {}
-    noise = np.array(
-        [np.average(residuals[part] ** 2, weights=weights[part]) for part in (~since, since)]
-    )
+    since, logits, best = np.arange(len(labels)) >= onset, logit(clipped(risks)), {}
+    for part in (~since, since):
+        events = np.array([weights[part] @ labels[part]])
+        logits[part] += _intercepts(logits[part], weights[None, part], events)
+    p = expit(logits)
     for column in inputs:
         bins, count = _bins(column, column)
-        sizes, sums = (
+        sizes, residuals, information = (
             np.bincount(2 * bins + since, weights * x, 2 * count).reshape(-1, 2)
-            for x in (1, residuals)
+            for x in (1, labels - p, p * (1 - p))
         )
         with np.errstate(divide="ignore", invalid="ignore"):
             moved = np.nan_to_num(_g_test(*sizes.T[:, None]))[0]
         best[column.name] = scipy.special.ndtr(-moved)
-        if (filled := sizes.min(1) >= FEWEST_EVENTS).sum() > 1:
-            gaps = np.diff(sums[filled] / sizes[filled])[:, 0]
-            precision = 1 / (noise / sizes[filled]).sum(1)
+        if (filled := information.min(1) >= 1).sum() > 1:
+            gaps = np.diff(residuals[filled] / information[filled])[:, 0]
+            precision = 1 / (1 / information[filled]).sum(1)
             square = precision @ (gaps - np.average(gaps, weights=precision)) ** 2
-            best[column.name] = min(
-                best[column.name], scipy.special.chdtrc(filled.sum() - 1, square)
-            )
+            by_chance = scipy.special.chdtrc(filled.sum() - 1, square)
+            best[column.name] = min(best[column.name], by_chance)
     name = min(best, key=best.__getitem__, default=None)
     return name if name and best[name] * 2 * len(best) < BY_CHANCE else None

@@ -26,6 +26,7 @@ from secondsite.monitoring.batches import Batches
 from secondsite.monitoring.history import BY, INPUT, History
 
 RISK = "the original risk"  # is watched as an input where the model's own inputs are not known
+TO_BLAME = 1000  # rows after a change that may tell its cause, even those since the alarm
 _WORDS = {
     "calibration": (
         "Fewer events occur, for the same risks.",
@@ -132,7 +133,7 @@ def _outcome_alarms(
 ) -> Iterator[Alarm]:
     outcome, days = history.about.outcome, history.day[batches.rows]
 
-    def with_cause(alarm: Alarm, change: Change, residuals: np.ndarray) -> Alarm:
+    def with_cause(alarm: Alarm, change: Change, labels: np.ndarray, risks: np.ndarray) -> Alarm:
         """Blame an input that changed at about that time, whose date is the surer one, or else an
         input that tells who is affected."""
         start, onset, end = batches.bounds[[change.start, change.onset, change.end]]
@@ -146,9 +147,11 @@ def _outcome_alarms(
         if near:
             nearest = min(near, key=lambda other: abs(other.since - alarm.since))
             return replace(alarm, variable=nearest.variable, since=nearest.since)
-        rows = slice(start, end)
+        rows = slice(start, max(end, onset + TO_BLAME))
         each = inputs[batches.rows[rows]].drop(RISK, strict=False)
-        name = likely_variable(each, residuals[rows], batches.weights[rows], onset - start)
+        name = likely_variable(
+            each, labels[rows], risks[rows], batches.weights[rows], onset - start
+        )
         return replace(alarm, variable=name)
 
     for k in columns if len(batches) else ():
@@ -161,4 +164,4 @@ def _outcome_alarms(
                 raised, since = batches.days[change.end - 1], days[batches.bounds[change.onset]]
                 name = None if outcome.task == "binary" else outcome.names[k]
                 alarm = Alarm(kind, int(raised), int(since), _WORDS[kind][change.rises], None, name)  # type: ignore[arg-type]
-                yield with_cause(alarm, change, labels - risks)
+                yield with_cause(alarm, change, labels, risks)

@@ -337,8 +337,8 @@ def _ratio_axis(axes: Any) -> None:
     axes.set_yscale("log")
     low, high = axes.get_ylim()
     ticks = (
-        [0.5, 0.7, 0.85, 1, 1.2, 1.5, 2]
-        if high / low < 6
+        [0.2, 0.3, 0.5, 0.7, 0.85, 1, 1.2, 1.5, 2, 3, 5]
+        if high / low < 10
         else [0.01, 0.1, 0.25, 0.5, 1, 2, 4, 10, 100]
     )
     axes.set_yticks(shown := [t for t in ticks if low <= t <= high], [f"{t:g}" for t in shown])
@@ -378,7 +378,11 @@ def _plot_subgroups(found: Findings, groups: Mapping[str, OverTime], left: Any, 
         for at, (name, group) in enumerate(groups.items()):
             ratios = [one.ratio(getattr(one, title.lower())) for one in group.periods]
             _banded(
-                axes, _middles(found, group.periods), ratios, label=label(name), **point_style(at)
+                axes,
+                _middles(found, group.periods),
+                ratios,
+                label=label(name) if axes is left else None,
+                **point_style(at),
             )
         axes.set_title(f"{title} risks", size=10)
     for axes in (left, right):
