@@ -12,7 +12,7 @@ from secondsite.calibration.calibrator import (
     risks_of,
     scores_of,
 )
-from secondsite.commands.validate import EQUATION, equation_file
+from secondsite.commands.validate import model_files
 from secondsite.disclosure import Limits, shown
 from secondsite.errors import InputError
 from secondsite.learners.base import Model
@@ -21,7 +21,7 @@ from secondsite.learners.recalibration import with_risks_beside
 from secondsite.learners.record import Step
 from secondsite.metrics.calibration import Calibration
 from secondsite.metrics.estimate import Undefined
-from secondsite.report.page import Content, Page, ReportTable, Row, Section, closing_sections
+from secondsite.report.page import Page, ReportTable, Row, Section, closing_sections
 from secondsite.report.results import Run
 from secondsite.report.words import count_text
 from secondsite.report.writer import write_folder
@@ -105,14 +105,10 @@ class EventCount:
         sections = [Section("Summary", text, tables=[table] * bool(rows))]
         settings = {"shrink": self.shrink, "min_cell_count": limit}
         page = Page("Recalibration report", sections + closing_sections(settings), simulated)
-        frame, file = (
-            with_risks_beside(after, {"original_": before.risks}),
-            model.to_file() if model else None,
+        file, files = model_files(model)
+        files[run_folder.PREDICTIONS] = frame = with_risks_beside(
+            after, {"original_": before.risks}
         )
-        files: dict[str, Content] = {run_folder.PREDICTIONS: frame}
-        if model and file and not file.why_not_stored:
-            files[run_folder.MODEL] = file
-            files |= {EQUATION: equation_file(model)} if model.kind == "equation" else {}
         metrics: dict[str, object] = {
             "events": events,
             "patients": self.patients,

@@ -15,11 +15,10 @@ from secondsite.calibration.calibrator import Spread
 from secondsite.commands.predict import open_model, require_one_meaning
 from secondsite.commands.recalibrate import is_table
 from secondsite.commands.validate import (
-    EQUATION,
     codes,
     described_tables,
-    equation_file,
     is_plain_table,
+    model_files,
     report_limit,
 )
 from secondsite.disclosure import Limits
@@ -412,11 +411,8 @@ def _write(folder: Path | None, given: _Given, history: History | None, force: b
     files[run_folder.PREDICTIONS] = frame = with_risks_beside(
         updated, {"original_": original.risks}
     )
-    file = model.to_file() if model else None
-    if file and not file.why_not_stored:
-        files[run_folder.MODEL] = file
-    if model and model.kind == "equation":
-        files[EQUATION] = equation_file(model)
+    file, stored = model_files(model)
+    files |= stored
 
     limit = about.limits.min_cell_count
     enough = _patients(original) >= limit and not np.isnan(original.risks).all(0).any()

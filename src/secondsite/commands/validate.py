@@ -34,6 +34,7 @@ from secondsite.metrics.sample_size import PRECISION
 from secondsite.metrics.validation import Validation
 from secondsite.notices import keep_notices
 from secondsite.report.development import with_threshold_of
+from secondsite.report.page import Content
 from secondsite.report.participants import participants_at, participants_in
 from secondsite.report.results import PredictionFile, Report, Run
 from secondsite.report.validation import Extras
@@ -54,6 +55,7 @@ from secondsite.sites.sources import (
     with_its_sheet,
 )
 from secondsite.storage import run_folder
+from secondsite.storage.model_file import ModelFile
 from secondsite.tables.durations import UNITS, Duration, bare_number
 from secondsite.tables.reading import TABLE_SUFFIXES, is_frame, require_encoding_applies, table_of
 from secondsite.tables.table import Table
@@ -416,6 +418,17 @@ def equation_file(model: Model) -> bytes:
     from secondsite.learners.equations.file import equation_as_toml
 
     return equation_as_toml(cast("EquationModel", model).whole_equation()).encode()
+
+
+def model_files(model: Model | None) -> tuple[ModelFile | None, dict[str, Content]]:
+    """Return the content of any model's file, and the files that store it in a run's folder."""
+    if model is None:
+        return None, {}
+    file = model.to_file()
+    files: dict[str, Content] = {} if file.why_not_stored else {run_folder.MODEL: file}
+    if model.kind == "equation":
+        files[EQUATION] = equation_file(model)
+    return file, files
 
 
 def _other_models(against: Any, against_risk: Any) -> list[_OtherModel]:

@@ -16,6 +16,7 @@ from secondsite.learners.site_checks import by_category
 from secondsite.learners.variables import Variable
 from secondsite.metrics.bootstrap import Z
 from secondsite.metrics.calibration import clipped
+from secondsite.metrics.small_samples import count_patients
 from secondsite.notices import keep_notices
 from secondsite.progress import hide_progress
 from secondsite.sites.predictions.table import UNFAMILIAR, UNKNOWN_LEVEL, UNUSUAL
@@ -102,7 +103,7 @@ def case_mix(model: Model, data: Data, flags: np.ndarray | None, limit: int) -> 
     total = int(patient.max())
 
     def count(rows: np.ndarray) -> int:
-        return _distinct(patient[rows])
+        return count_patients(patient[rows])
 
     outside = None if flags is None else np.isin(flags, (UNUSUAL, UNFAMILIAR, UNKNOWN_LEVEL))
     shifts: list[tuple[Shift, Sequence[Variable]]] = []
@@ -126,10 +127,6 @@ def case_mix(model: Model, data: Data, flags: np.ndarray | None, limit: int) -> 
     return CaseMix(total, found, None if outside is None else shown(count(outside), limit, total))
 
 
-def _distinct(patient: np.ndarray) -> int:
-    return int(np.count_nonzero(np.bincount(patient)))
-
-
 def _shares(group: Sequence[Variable]) -> np.ndarray | None:
     """Return the learned mean of each level of a category, or of a number that has two values."""
     means = np.array([np.nan if v.mean is None else v.mean for v in group])
@@ -142,13 +139,13 @@ def _compared(
     group: Sequence[Variable], values: np.ndarray, patient: np.ndarray, limit: int
 ) -> Shift:
     """Compare the (n, V) recorded values of one number, or of the V levels of one category."""
-    first, patients = group[0], _distinct(patient)
+    first, patients = group[0], count_patients(patient)
     shift = Shift(variable_of(first.name))
     if patients < limit or first.tick or first.treatment:
         return shift
     if (shares := _shares(group)) is not None and np.isin(values - shares // 1, (0, 1)).all():
         learned, values = shares % 1, values - shares // 1
-        having = (_distinct(patient[column == 1]) for column in values.T)
+        having = (count_patients(patient[column == 1]) for column in values.T)
         usable = [isinstance(shown(n, limit, patients), int) for n in having]
         gaps = 2 * (np.arcsin(values.mean(0) ** 0.5) - np.arcsin(learned**0.5))  # Cohen's h
         if not usable[at := int(np.argmax((1 + np.abs(gaps)) * usable))]:

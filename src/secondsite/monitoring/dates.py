@@ -10,15 +10,15 @@ import polars as pl
 from secondsite.errors import InputError
 from secondsite.sites.predictions.columns import Columns
 from secondsite.sites.predictions.table import Predictions
+from secondsite.sites.records.layouts.role_columns import times_in
 from secondsite.sites.records.stays import Stays
 from secondsite.sites.records.visits import Visits
 from secondsite.sites.site import LANDMARK, START, Data
 from secondsite.tables.durations import HOUR_MS, UNITS
-from secondsite.tables.labels import without_time_codes
-from secondsite.tables.missingness import require_no_code, without_dates
+from secondsite.tables.missingness import require_no_code
 from secondsite.tables.reading import table_of
 from secondsite.tables.table import Table
-from secondsite.tables.times import TimeReader, Times, not_a_time
+from secondsite.tables.times import TimeReader, Times
 
 EPOCH = date(1970, 1, 1)
 FARTHEST = 300 * UNITS["years"]  # from 1970. MIMIC's dates are shifted to about 2200.
@@ -96,12 +96,9 @@ def _hours(column: pl.Series) -> np.ndarray:
 
 
 def _read(table: Table, column: str, columns: Columns) -> Times:
-    time_unit, table = columns.time_unit, without_time_codes(table, column, columns.missing)
+    time_unit = columns.time_unit
     clock = TimeReader(UNITS[time_unit or "days"], fix=_AS_ISO)
-    times, wrong = clock.read(table, column, whole_days=True)
-    if len(wrong):
-        raise not_a_time(table, column, wrong[0])
-    times = without_dates(times, columns.missing)
+    times = times_in(table, column, clock, columns.missing, whole_days=True)
     require_no_code(times, table.source, column, "`missing={}`")
     if not ((times := times.as_dates()).dated or time_unit or np.isnan(times.hours).all()):
         raise InputError(

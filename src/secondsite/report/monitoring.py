@@ -279,7 +279,7 @@ def _over_time(found: Findings) -> Section | None:
 
 
 def _subgroups(found: Findings) -> Section | None:
-    limit, several = found.about.limits.min_cell_count, found.about.outcome.task != "binary"
+    limit = found.about.limits.min_cell_count
     whole: list[Row] = []
     figures: list[Figure] = []
     too_few = set()
@@ -289,7 +289,7 @@ def _subgroups(found: Findings) -> Section | None:
             for name, group in groups.items():
                 heading = f"{column}: {name}{found.of(outcome)}"
                 whole.append([heading, *_results(group.whole, limit)])
-            if groups and at < (1 if several else MOST_DRAWN):
+            if groups and at == 0:
                 caption = f"Observed/expected{found.of(outcome)} by {column}, with 95% intervals."
                 plot = partial(_plot_subgroups, found, groups)
                 figures.append(draw(f"subgroups_{len(figures) + 1}", caption, plot, columns=2))

@@ -101,7 +101,7 @@ def as_visits(table: Table, description: Description) -> tuple[Table, Descriptio
     for key, record in repeating_records(table, known, list(filter(None, within)), free):
         if pl.DataFrame([record, table.text(stop)]).drop_nulls().n_unique() <= record.max() + 1:
             continue
-        ends = times_in(table, stop, clock, description, whole_days=True)
+        ends = times_in(table, stop, clock, description.missing, whole_days=True)
         start = continuing_column(
             table, record, stop, ends, clock, beginnings, guessed=key not in known
         )
@@ -119,7 +119,7 @@ def as_visits(table: Table, description: Description) -> tuple[Table, Descriptio
             f"time 0, keep one row for each {key}, with the first {start} and the last {stop}."
         )
 
-    begins = times_in(table, start, clock, description, whole_days=True)
+    begins = times_in(table, start, clock, description.missing, whole_days=True)
     if len(unknown := np.flatnonzero(np.isnan(begins.hours))):
         raise not_a_time(table, start, unknown[0])
     order = np.lexsort((ends.hours, begins.hours, record))

@@ -1,5 +1,6 @@
 """Read the columns that have a role, such as the label or the start, from a site's tables."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -42,14 +43,19 @@ MOST_LATER = 0.1  # a column that is only named start is another thing, if it is
 
 
 def times_in(
-    table: Table, column: str, clock: TimeReader, description: Description, *, whole_days: bool
+    table: Table,
+    column: str,
+    clock: TimeReader,
+    missing: Sequence[str | float],
+    *,
+    whole_days: bool,
 ) -> Times:
     """Read a column of times that has a role, with NaN for each code for a missing value."""
-    table = without_time_codes(table, column, description.missing)
+    table = without_time_codes(table, column, missing)
     times, wrong = clock.read(table, column, whole_days=whole_days)
     if len(wrong):
         raise not_a_time(table, column, wrong[0])
-    return without_dates(times, description.missing_words)
+    return without_dates(times, [code for code in missing if isinstance(code, str)])
 
 
 def endings_in(table: Table, column: str, description: Description) -> np.ndarray:
@@ -366,7 +372,9 @@ class RoleColumns:
         """Read a column that gives one time for each stay, such as its start. With `ends`, that is
         the end of its follow-up."""
         whole_days |= self.description.step == VISIT
-        times = times_in(part.table, column, self.clock, self.description, whole_days=whole_days)
+        times = times_in(
+            part.table, column, self.clock, self.description.missing, whole_days=whole_days
+        )
         times = replace(times, hours=self._by_stay(part, column, times.hours))
         self._require_no_code(times, part.table, column, ends=ends)
         return times
